@@ -1,5 +1,6 @@
 //! Where a daemon listens.
 
+use std::net::Ipv6Addr;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 use std::path::PathBuf;
@@ -8,27 +9,45 @@ use std::{fmt, io, str};
 /// The address of the system daemon.
 pub const SYSTEM: &str = "unix:/run/leakline/leaklined.sock";
 
-/// A Unix socket.
+/// A Unix socket, or a TCP port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {
     /// `unix:PATH`.
     Path(PathBuf),
     /// `unix:@NAME`, which leaves no file behind. Private daemons use it.
     Abstract(String),
+    /// `HOST:PORT`, with brackets around an IPv6 address. It is always served over TLS.
+    Tcp(String, u16),
 }
 
 /// Text that is no address.
 #[derive(Debug, thiserror::Error)]
-#[error("a daemon's address is a Unix socket, written unix:PATH, such as {SYSTEM}; TCP is not supported")]
+#[error("a daemon's address is HOST:PORT, such as gpu-7:7457, or unix:PATH, such as {SYSTEM}")]
 pub struct AddressError;
 
 impl Address {
-    /// The address as the socket calls take it.
+    /// A Unix socket's address as the socket calls take it.
     pub fn socket(&self) -> io::Result<SocketAddr> {
         match self {
             Self::Path(path) => SocketAddr::from_pathname(path),
             Self::Abstract(name) => SocketAddr::from_abstract_name(name),
+            Self::Tcp(..) => Err(io::ErrorKind::InvalidInput.into()),
         }
+    }
+
+    /// Whether the daemon may be on another machine.
+    pub fn is_tcp(&self) -> bool {
+        matches!(self, Self::Tcp(..))
+    }
+
+    fn tcp(text: &str) -> Option<Self> {
+        let text = text.strip_prefix("https://").map_or(text, |rest| rest.trim_end_matches('/'));
+        let (host, port) = text.rsplit_once(':')?;
+        let is_name =
+            !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+        let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+        let host = bracketed.filter(|host| host.parse::<Ipv6Addr>().is_ok()).or(is_name.then_some(host))?;
+        Some(Self::Tcp(host.into(), port.parse().ok()?))
     }
 }
 
@@ -40,7 +59,9 @@ impl str::FromStr for Address {
             .strip_prefix("unix://")
             .or(text.strip_prefix("unix:"))
             .or(text.starts_with('/').then_some(text));
-        let place = place.filter(|place| !place.is_empty()).ok_or(AddressError)?;
+        let Some(place) = place.filter(|place| !place.is_empty()) else {
+            return Self::tcp(text).ok_or(AddressError);
+        };
         Ok(place
             .strip_prefix('@')
             .map_or_else(|| Self::Path(place.into()), |name| Self::Abstract(name.into())))
@@ -52,6 +73,23 @@ impl fmt::Display for Address {
         match self {
             Self::Path(path) => write!(out, "unix:{}", path.display()),
             Self::Abstract(name) => write!(out, "unix:@{name}"),
+            Self::Tcp(host, port) if host.contains(':') => write!(out, "[{host}]:{port}"),
+            Self::Tcp(host, port) => write!(out, "{host}:{port}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_read_back_as_they_are_shown() {
+        for text in ["unix:/run/a.sock", "unix:@name", "gpu-7.lab:7457", "10.0.0.2:1", "[::1]:7457"] {
+            assert_eq!(text.parse::<Address>().unwrap().to_string(), text);
+        }
+        for text in ["", "unix:", "gpu-7", ":7457", "::1:7457", "gpu 7:1", "gpu-7:70000", "http://gpu-7:1"] {
+            assert!(text.parse::<Address>().is_err(), "{text}");
         }
     }
 }

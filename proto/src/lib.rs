@@ -4,7 +4,11 @@
 
 pub mod address;
 pub mod convert;
+pub mod credentials;
 pub mod recording;
+
+/// The encoded descriptors of `leakline/v1`, for reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
 /// Generated from `leakline/v1`.
 #[allow(missing_docs, clippy::large_enum_variant, reason = "generated code")]

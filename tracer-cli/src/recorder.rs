@@ -2,12 +2,14 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Seek, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 use leakline_proto::{recording, v1};
+
+use crate::nodes::Node;
 
 const DEFAULT_NAME: &str = "leakline-%p";
 const EXTENSION: &str = "leakline";
@@ -39,27 +41,37 @@ impl Output {
     }
 
     /// The recording's place: the one asked for, or else a fresh name.
-    pub(crate) fn for_recording(asked: Option<&Path>, force: bool, pid: u32) -> Result<Self> {
+    pub(crate) fn for_recording(asked: Option<&Path>, force: bool, pid: u32, node: &Node) -> Result<Self> {
+        let place = |template: &Path| {
+            let mut name = template.file_stem().unwrap_or_default().to_owned();
+            if node.is_one_of_several && !template.to_string_lossy().contains("%h") {
+                name.push("-%h");
+                name.extend(template.extension().into_iter().flat_map(|extension| [".".as_ref(), extension]));
+                return expand(&template.with_file_name(name), pid, &node.name);
+            }
+            expand(template, pid, &node.name)
+        };
+        let name = place(DEFAULT_NAME.as_ref());
         match asked {
-            Some(template) => Self::reserve(expand(template, pid), force),
-            None => Self::fresh(Path::new(""), pid).or_else(|_| Self::fresh(&std::env::temp_dir(), pid)),
+            Some(template) => Self::reserve(place(template), force),
+            None => Self::fresh(&name).or_else(|_| Self::fresh(&std::env::temp_dir().join(&name))),
         }
     }
 
-    /// A recording in `folder` under a name that is not taken.
-    pub(crate) fn fresh(folder: &Path, pid: u32) -> Result<Self> {
+    /// A recording in the temporary folder.
+    pub(crate) fn temporary(pid: u32) -> Result<Self> {
+        Self::fresh(&std::env::temp_dir().join(expand(DEFAULT_NAME.as_ref(), pid, "")))
+    }
+
+    /// A recording under a name that starts with `stem`, and is not taken.
+    fn fresh(stem: &Path) -> Result<Self> {
         let numbered = |number: u32| {
-            let name = if number == 1 {
-                format!("{DEFAULT_NAME}.{EXTENSION}")
-            } else {
-                format!("{DEFAULT_NAME}-{number}.{EXTENSION}")
-            };
-            folder.join(expand(Path::new(&name), pid))
+            let mut name = stem.as_os_str().to_owned();
+            name.push(if number == 1 { format!(".{EXTENSION}") } else { format!("-{number}.{EXTENSION}") });
+            PathBuf::from(name)
         };
-        Self::reserve(
-            (1..1000).map(numbered).find(|path| path.symlink_metadata().is_err()).unwrap_or(numbered(1)),
-            false,
-        )
+        let free = (1..1000).map(numbered).find(|path| path.symlink_metadata().is_err());
+        Self::reserve(free.unwrap_or(numbered(1)), false)
     }
 
     /// Empties the file for writing.
@@ -68,6 +80,13 @@ impl Output {
         if self.file.metadata()?.is_file() {
             self.file.set_len(0)?;
         }
+        Ok(&mut self.file)
+    }
+
+    /// Goes to the file's end for writing.
+    pub(crate) fn resume(&mut self) -> io::Result<&mut File> {
+        self.is_unused = false;
+        self.file.seek(io::SeekFrom::End(0))?;
         Ok(&mut self.file)
     }
 
@@ -98,13 +117,13 @@ impl Drop for Output {
     }
 }
 
-fn expand(template: &Path, pid: u32) -> PathBuf {
+fn expand(template: &Path, pid: u32, host: &str) -> PathBuf {
     let (mut path, mut rest) = (Vec::new(), template.as_os_str().as_bytes());
     loop {
         let (text, after) = match rest {
             [] => return OsString::from_vec(path).into(),
             [b'%', b'p', after @ ..] => (pid.to_string().into_bytes(), after),
-            [b'%', b'h', after @ ..] => (rustix::system::uname().nodename().to_bytes().to_vec(), after),
+            [b'%', b'h', after @ ..] => (host.as_bytes().to_vec(), after),
             [b'%', b'%', after @ ..] => (vec![b'%'], after),
             [byte, after @ ..] => (vec![*byte], after),
         };

@@ -1,6 +1,6 @@
 //! Puts the sampler where a job can load it, and makes the ring that it writes to.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File};
 use std::hash::{DefaultHasher, Hasher};
 use std::os::fd::AsRawFd;
@@ -13,8 +13,15 @@ use rustix::fs::{MemfdFlags, SealFlags, StatVfsMountFlags};
 use tracer_common::ring;
 use tracer_core::blame::SAMPLER_PREFIX;
 
-static PLAIN: &[u8] = include_bytes!("../sampler/x86_64.so");
-static WITH_OPERATORS: &[u8] = include_bytes!("../sampler/x86_64-operators.so");
+use crate::sudo::Environment;
+
+#[cfg(target_arch = "aarch64")]
+static LIBRARIES: [&[u8]; 2] =
+    [include_bytes!("../sampler/aarch64.so"), include_bytes!("../sampler/aarch64-operators.so")];
+/// Without C++'s operators, and with them.
+#[cfg(target_arch = "x86_64")]
+static LIBRARIES: [&[u8]; 2] =
+    [include_bytes!("../sampler/x86_64.so"), include_bytes!("../sampler/x86_64-operators.so")];
 /// Allocators that have their own C++ `new`.
 const OTHER_ALLOCATORS: [&str; 3] = ["jemalloc", "tcmalloc", "mimalloc"];
 
@@ -24,8 +31,9 @@ pub(crate) struct Sampler {
 }
 
 impl Sampler {
-    pub(crate) fn prepare() -> Result<Self> {
-        let preloaded = env::var_os("LD_PRELOAD").unwrap_or_default();
+    /// For a job that would have this environment.
+    pub(crate) fn prepare(theirs: &Environment) -> Result<Self> {
+        let preloaded = theirs.get(OsStr::new("LD_PRELOAD")).cloned().unwrap_or_default();
         let has_other = OTHER_ALLOCATORS.iter().any(|name| preloaded.to_string_lossy().contains(name));
         let own = format!("leakline-{}", rustix::process::geteuid().as_raw());
         let cache = env::var_os("XDG_CACHE_HOME")
@@ -33,9 +41,7 @@ impl Sampler {
             .or(env::home_dir().map(|home| home.join(".cache")));
         // Temporary folders come first, because the job may drop to a user who cannot read a home.
         let folders = [Some("/var/tmp".into()), Some(env::temp_dir()), cache, Some("/dev/shm".into())];
-        let place = |folder: PathBuf| {
-            install(&folder.join(&own), if has_other { WITH_OPERATORS } else { PLAIN }).ok()
-        };
+        let place = |folder: PathBuf| install(&folder.join(&own), LIBRARIES[usize::from(has_other)]).ok();
         let library = folders.into_iter().flatten().find_map(place);
         let library = library.context(
             "there is no folder from which the sampler can be loaded. Set TMPDIR to one that allows programs",
@@ -60,9 +66,9 @@ impl Sampler {
     }
 
     /// What the job's environment needs. The user's own preloads stay, behind the sampler.
-    pub(crate) fn environment(&self) -> [(String, OsString); 3] {
+    pub(crate) fn environment(&self, theirs: &Environment) -> [(String, OsString); 3] {
         let before = |name: &str, mut value: OsString| {
-            if let Some(theirs) = env::var_os(name).filter(|theirs| !theirs.is_empty()) {
+            if let Some(theirs) = theirs.get(OsStr::new(name)).cloned().filter(|theirs| !theirs.is_empty()) {
                 value.extend([":".into(), theirs]);
             }
             (name.to_owned(), value)

@@ -1,21 +1,22 @@
 //! One live trace from the client's side: starts it, records it, shows it, and reports.
 
-use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use leakline_proto::convert;
 use leakline_proto::v1::{self, start_trace_request::Clock};
-use tonic::Streaming;
+use tokio::sync::mpsc;
 use tracer_core::model::{Ending, Update};
 use tracer_core::report::Report;
 use tracer_core::suspect::Suspects;
 use tracer_core::timeline::Timeline;
 
-use crate::args::{ClockArgs, Format, OutputArgs, TraceArgs};
+use crate::args::{ClockArgs, DaemonArgs, Format, OutputArgs, TraceArgs};
 use crate::daemon::{Daemon, refused};
+use crate::feed::{self, News};
+use crate::nodes::Node;
 use crate::recorder::Output;
-use crate::terminal::emit;
+use crate::terminal::Results;
 use crate::views::live::Live;
 use crate::views::{self, jsonl};
 use crate::vigil::Vigil;
@@ -37,108 +38,191 @@ pub(crate) fn request(pid: u32, args: &TraceArgs) -> Result<v1::StartTraceReques
         pid,
         clock,
         exact: args.exact,
+        no_holder: args.no_holder,
+        burst_seconds: args.burst.map(|burst| burst.as_secs_f64()),
+        budget: args.budget,
         stop_when_unwatched: true,
         ..Default::default()
     })
 }
 
-/// Where a session's results go.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Results {
-    Stdout,
-    /// The job has stdout, and shares stderr.
-    Stderr,
+/// Whether no flag steers the trace.
+pub(crate) fn is_plain(args: &TraceArgs) -> Result<bool> {
+    Ok(args.alarm.on_limit.is_none() && request(0, args)? == request(0, &TraceArgs::default())?)
+}
+
+/// A trace that a daemon has.
+pub(crate) struct Started {
+    pub(crate) daemon: Daemon,
+    pub(crate) trace: v1::Trace,
+    /// `None` if another client has started it.
+    pub(crate) request: Option<v1::StartTraceRequest>,
+}
+
+/// Returns once the probes are in place.
+pub(crate) async fn start(mut daemon: Daemon, mut request: v1::StartTraceRequest) -> Result<Started> {
+    // A connection over TCP can break while its client means to go on.
+    request.stop_when_unwatched &= !daemon.address.is_tcp();
+    match daemon.client.start_trace(request.clone()).await {
+        Ok(reply) => Ok(Started { daemon, trace: reply.into_inner(), request: Some(request) }),
+        Err(status) => {
+            daemon.close().await;
+            Err(refused(status))
+        }
+    }
+}
+
+/// How a session is shown, and kept up.
+#[derive(Clone, Copy)]
+pub(crate) struct Audience<'a> {
+    pub(crate) output: &'a OutputArgs,
+    pub(crate) results: Results,
+    pub(crate) node: &'a Node,
+    pub(crate) daemons: &'a DaemonArgs,
 }
 
 pub(crate) struct Session {
     daemon: Daemon,
     id: String,
-    updates: Streaming<v1::Update>,
-    /// `None` once it cannot be written.
+    /// Whether this client has started the trace, and so is the one to end it.
+    is_own: bool,
+    node: Option<String>,
+    news: mpsc::Receiver<News>,
+    /// `None` once it cannot be written, or if none is wanted.
     recording: Option<Output>,
-    path: PathBuf,
-    timeline: Timeline,
+    path: Option<PathBuf>,
+    pub(crate) timeline: Timeline,
+    /// Whole epochs on the clock in use.
+    pub(crate) epochs: u64,
     suspects: Suspects,
     vigil: Vigil,
     format: Format,
-    out: Box<dyn Write>,
+    results: Results,
     live: Live,
-    failed: bool,
-    /// Whether the stream broke off.
-    is_lost: bool,
+    /// Why the stream is broken, while it is dialled again.
+    outage: Option<String>,
+    /// Why it has ended before the trace.
+    pub(crate) loss: Option<String>,
+    is_stopping: bool,
+    /// Whether the user has left a trace that goes on.
+    is_left: bool,
 }
 
 impl Session {
-    pub(crate) async fn start(
-        mut daemon: Daemon,
-        request: v1::StartTraceRequest,
-        recording: Output,
-        args: &OutputArgs,
-        results: Results,
+    pub(crate) async fn open(
+        started: Started,
+        recording: Option<Output>,
+        audience: Audience<'_>,
     ) -> Result<Self> {
-        let mut live = Live::new(&request, args, results);
-        let vigil = Vigil::new(request.pid);
-        let started = async {
-            let id = daemon.client.start_trace(request).await?.into_inner().id;
-            Ok((daemon.client.watch_trace(v1::WatchTraceRequest { id: id.clone() }).await?.into_inner(), id))
-        };
-        let (updates, id) = match started.await {
-            Ok(started) => started,
-            Err(status) => {
-                daemon.close().await;
-                return Err(refused(status));
-            }
-        };
-        live.begin(&id, &recording.path);
-        let out: Box<dyn Write> = if results == Results::Stdout {
-            Box::new(std::io::stdout())
-        } else {
-            Box::new(std::io::stderr())
-        };
-        let (path, timeline) = (recording.path.clone(), Timeline::default());
+        let Started { daemon, trace: v1::Trace { id, pid, .. }, request } = started;
+        let Audience { output, results, node, daemons } = audience;
+        let (is_remote, node) = (daemon.address.is_tcp(), node.is_one_of_several.then(|| node.name.clone()));
+        let patience = is_remote.then_some(daemons.reconnect);
+        let news = feed::open(daemon.client.clone(), id.clone(), patience).await?;
+        let mut live = Live::new(request.as_ref(), output, results, node.as_deref());
+        let path = recording.as_ref().map(|recording| recording.path.clone());
+        live.begin(&id, pid, path.as_deref());
         Ok(Self {
             daemon,
             id,
-            updates,
-            recording: Some(recording),
+            is_own: request.is_some(),
+            node,
+            news,
             path,
-            timeline,
+            recording,
+            timeline: Timeline::default(),
+            epochs: 0,
             suspects: Suspects::default(),
-            vigil,
-            format: args.format,
-            out,
+            vigil: Vigil::new(pid, !is_remote && request.is_some()),
+            format: output.format,
+            results,
             live,
-            failed: false,
-            is_lost: false,
+            outage: None,
+            loss: None,
+            is_stopping: false,
+            is_left: false,
         })
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        self.timeline.ending().is_some() || self.loss.is_some() || self.is_left
+    }
+
+    pub(crate) fn is_cut_off(&self) -> bool {
+        self.outage.is_some() && !self.is_over()
     }
 
     /// Asks for the trace's end, which then arrives as the last update.
     pub(crate) fn stop(&mut self) {
-        self.vigil.call_off();
+        if !std::mem::replace(&mut self.is_stopping, true) {
+            self.vigil.call_off();
+            self.ask_to_stop();
+        }
+    }
+
+    fn ask_to_stop(&self) {
         let (mut client, id) = (self.daemon.client.clone(), self.id.clone());
         tokio::spawn(async move { client.stop_trace(v1::StopTraceRequest { id }).await });
     }
 
+    /// Ctrl-C.
+    pub(crate) fn interrupt(&mut self) {
+        if self.is_cut_off() {
+            self.give_up();
+        } else if self.is_own {
+            self.stop();
+        } else {
+            self.is_left = true;
+        }
+    }
+
+    /// Waits no longer for a broken stream.
+    fn give_up(&mut self) {
+        if let Some(cause) = self.outage.take() {
+            self.lose(cause);
+        }
+    }
+
+    fn lose(&mut self, cause: String) {
+        self.live.warn(format_args!("{cause}. The report covers what was gathered."));
+        self.loss = Some(cause);
+    }
+
+    /// Takes in the next news. It may be cancelled.
+    pub(crate) async fn step(&mut self) {
+        match self.news.recv().await.unwrap_or_else(|| News::Lost("the daemon ended the stream early".into()))
+        {
+            News::Update(update) => match self.take(*update) {
+                Ok(()) if self.timeline.ending().is_none() => self.vigil.all_is_well(),
+                Ok(()) => {}
+                Err(error) => self.lose(format!("{error:#}")),
+            },
+            News::Broken(cause) => {
+                self.live.warn(format_args!(
+                    "{cause}. The trace goes on there, and nothing is lost if it comes back."
+                ));
+                self.outage = Some(cause);
+            }
+            News::Restored => {
+                self.live.warn("the connection is back");
+                self.outage = None;
+                if self.is_stopping {
+                    self.ask_to_stop();
+                }
+            }
+            News::Lost(cause) => self.lose(cause),
+        }
+    }
+
     /// Takes in updates until the trace ends. It may be cancelled and called again.
     pub(crate) async fn follow(&mut self) {
-        while self.timeline.ending().is_none() && !self.is_lost {
-            let next = self
-                .updates
-                .message()
-                .await
-                .map_err(refused)
-                .and_then(|update| update.context("the daemon ended the stream early"));
-            if let Err(error) = next.and_then(|update| self.take(update)) {
-                self.live.warn(format_args!("{error:#}. The report covers what was gathered."));
-                self.is_lost = true;
-            } else if self.timeline.ending().is_none() {
-                self.vigil.all_is_well();
-            }
+        while !self.is_over() {
+            self.step().await;
         }
-        if (self.is_lost || self.timeline.ending() == Some(Ending::Yielded)) && !self.timeline.has_kills() {
+        let is_lost = self.loss.is_some();
+        if (is_lost || self.timeline.ending() == Some(Ending::Yielded)) && !self.timeline.has_kills() {
             self.daemon.close().await;
-            if let Some(pid) = self.vigil.keep(self.is_lost).await {
+            if let Some(pid) = self.vigil.keep(is_lost).await {
                 let _ = self.take(convert::encode(Update::Killed(pid)));
             }
         }
@@ -146,34 +230,72 @@ impl Session {
 
     fn take(&mut self, update: v1::Update) -> Result<()> {
         if let Some(Err(error)) = self.recording.as_mut().map(|recording| recording.record(&update)) {
-            let path = self.path.display();
+            let path = self.path().display();
             self.live.warn(format_args!("cannot write {path}: {error}. Tracing goes on without a recording; free some space, or use -o."));
-            (self.recording, self.failed) = (None, true);
+            self.recording = None;
         }
         let Some(update) = convert::decode(update)? else { return Ok(()) };
         self.timeline.apply(&update);
         self.live.show(&update, &self.timeline);
-        if self.format == Format::Jsonl
-            && let Some(line) = jsonl::line(&update, &self.timeline, &self.path)
-        {
-            emit(&mut self.out, &line)?;
+        if let Update::Epoch(epoch) = &update {
+            self.epochs = epoch.index;
         }
-        if let Some(suspect) = self.suspects.look(&self.timeline) {
-            self.live.suspect(&suspect);
-            if self.format == Format::Jsonl {
-                emit(&mut self.out, &jsonl::typed(&jsonl::Line::Suspect(&suspect)))?;
-            }
+        let suspect = self.suspects.look(&self.timeline);
+        suspect.iter().for_each(|suspect| self.live.suspect(suspect));
+        if self.format == Format::Jsonl {
+            let node = self.node.as_deref();
+            self.results.emit(&jsonl::lines(&update, suspect.as_ref(), &self.timeline, self.path(), node))?;
         }
         Ok(())
     }
 
-    /// Prints the report. Says whether everything went well.
-    pub(crate) async fn finish(mut self) -> Result<bool> {
-        let shown = self.live.end(self.recording.as_ref().map(|recording| recording.path.as_path()), || {
-            emit(&mut self.out, &views::render(&Report::of(&self.timeline), self.format, false))
-        });
-        drop(self.updates);
+    /// Makes way for a report on these sessions.
+    pub(crate) fn end_all(sessions: &[&Self]) {
+        for Self { id, daemon, timeline, loss, live, .. } in sessions {
+            if timeline.ending().is_none()
+                && (loss.is_none() || daemon.address.is_tcp())
+                && !daemon.is_private()
+            {
+                let address = &daemon.address;
+                live.warn(format_args!(
+                    "the trace is left to the daemon: leakline follow {id} --connect {address}"
+                ));
+            }
+        }
+        let recorded =
+            sessions.iter().filter(|session| session.is_recorded() && session.timeline.has_begun());
+        let paths: Vec<_> = recorded.map(|session| session.path()).collect();
+        sessions.first().iter().for_each(|first| first.live.end(&paths));
+    }
+
+    fn path(&self) -> &Path {
+        self.path.as_deref().unwrap_or(Path::new(""))
+    }
+
+    pub(crate) fn is_recorded(&self) -> bool {
+        self.recording.is_some()
+    }
+
+    /// Whether everything went well.
+    pub(crate) fn is_sound(&self) -> bool {
+        self.is_recorded() == self.path.is_some()
+            && self.loss.is_none()
+            && self.timeline.ending() != Some(Ending::Failed)
+    }
+
+    /// Ends a private daemon.
+    pub(crate) async fn close(mut self) -> Timeline {
+        drop(self.news);
         self.daemon.close().await;
-        shown.map(|()| !self.failed && !self.is_lost && self.timeline.ending() != Some(Ending::Failed))
+        self.timeline
+    }
+
+    /// Prints the report. Says whether everything went well.
+    pub(crate) async fn finish(self) -> Result<bool> {
+        Self::end_all(&[&self]);
+        let shown = self.results.emit(&views::render(&Report::of(&self.timeline), self.format, false));
+        let is_sound = self.is_sound();
+        self.close().await;
+        shown.map(|()| is_sound)
     }
 }

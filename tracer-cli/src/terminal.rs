@@ -1,7 +1,9 @@
 //! Writes to stdout and stderr. Neither a closed pipe nor a job's text can do harm here.
 
+use std::collections::VecDeque;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tracer_core::matcher::OWN_PREFIX;
 
@@ -22,15 +24,69 @@ pub(crate) fn plain(text: &str) -> String {
         .collect()
 }
 
+/// [`plain`] text of at most so many characters.
+pub(crate) fn clipped(text: &str, most: usize) -> String {
+    text.char_indices().nth(most).map_or_else(|| plain(text), |(end, _)| plain(&text[..end]) + "…")
+}
+
+const MAX_HELD: usize = 100;
+
+/// The latest messages that have come while a full-screen view has the terminal, and the number of earlier ones.
+type Held = Option<(VecDeque<String>, u64)>;
+
+fn held() -> MutexGuard<'static, Held> {
+    static HELD: Mutex<Held> = Mutex::new(None);
+    HELD.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Keeps messages back until [`release`].
+pub(crate) fn hold() {
+    held().get_or_insert_default();
+}
+
+pub(crate) fn last_held() -> Option<String> {
+    held().as_ref()?.0.back().cloned()
+}
+
+pub(crate) fn release() {
+    let (messages, dropped) = held().take().unwrap_or_default();
+    (dropped > 0)
+        .then(|| format!("{dropped} earlier messages are not repeated"))
+        .into_iter()
+        .chain(messages)
+        .for_each(say);
+}
+
 /// A message on stderr, in one write so that a job's output cannot split it.
 pub(crate) fn say(message: impl Display) {
-    let lines: Vec<String> = message.to_string().lines().map(plain).collect();
-    let _ = io::stderr().write_all(format!("{OWN_PREFIX}{}\n", lines.join("\n")).as_bytes());
+    let message = Vec::from_iter(message.to_string().lines().map(plain)).join("\n");
+    if let Some((messages, dropped)) = held().as_mut() {
+        *dropped += messages.drain(..(messages.len() + 1).saturating_sub(MAX_HELD)).count() as u64;
+        return messages.push_back(message);
+    }
+    let _ = io::stderr().write_all(format!("{OWN_PREFIX}{message}\n").as_bytes());
+}
+
+/// Where a command's results go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Results {
+    Stdout,
+    /// The job has stdout, and shares stderr.
+    Stderr,
+}
+
+impl Results {
+    pub(crate) fn emit(self, text: &str) -> anyhow::Result<()> {
+        match self {
+            Self::Stdout => emit(&mut std::io::stdout(), text),
+            Self::Stderr => emit(&mut std::io::stderr(), text),
+        }
+    }
 }
 
 /// Writes a result. A reader that has had enough, as `head` does, is no error.
-pub(crate) fn emit(out: &mut dyn Write, text: &str) -> anyhow::Result<()> {
-    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+pub(crate) fn emit(out: &mut dyn Write, result: impl AsRef<[u8]>) -> anyhow::Result<()> {
+    match out.write_all(result.as_ref()).and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             anyhow::bail!("cannot write the report: {error}")
         }

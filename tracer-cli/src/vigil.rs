@@ -21,9 +21,16 @@ pub(crate) struct Vigil {
 }
 
 impl Vigil {
-    pub(crate) fn new(pid: Pid) -> Self {
+    /// It does nothing for a job that may be on another machine.
+    pub(crate) fn new(pid: Pid, is_here: bool) -> Self {
         let limits = Limits::of(pid);
-        Self { pid, job: Handle::open(pid), kills: limits.kills().unwrap_or(0), limits, until: None }
+        Self {
+            pid,
+            job: Handle::open(pid).filter(|_| is_here),
+            kills: limits.kills().unwrap_or(0),
+            limits,
+            until: None,
+        }
     }
 
     pub(crate) fn all_is_well(&mut self) {

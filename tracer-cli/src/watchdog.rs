@@ -11,7 +11,7 @@ use tracer_core::model::{Headroom, Pid};
 use tracer_host::limits::Limits;
 use tracer_host::process::{Handle, Tree, stat};
 
-use crate::args::AlarmArgs;
+use crate::args::{AlarmArgs, DaemonArgs};
 use crate::terminal::say;
 use crate::views::text::words::limit_name;
 
@@ -23,6 +23,15 @@ const NEED_NO_HANDLER: [Signal; 5] = [Signal::TERM, Signal::INT, Signal::KILL, S
 
 fn used(room: &Headroom) -> f64 {
     1.0 - room.free_bytes as f64 / room.limit_bytes as f64
+}
+
+/// Refuses to watch a job that may be on another machine.
+pub(crate) fn expect_local(daemons: &DaemonArgs, args: &AlarmArgs) -> anyhow::Result<()> {
+    anyhow::ensure!(
+        args.on_limit.is_none() || daemons.connect.len() < 2 && !daemons.connect.iter().any(|it| it.is_tcp()),
+        "--on-limit acts on the machine where leakline runs. Run it on the job's, without TCP"
+    );
+    Ok(())
 }
 
 /// Watches until the job or this program ends.

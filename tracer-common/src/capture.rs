@@ -2,15 +2,15 @@
 //!
 //! The walk happens in the probe because frames change as soon as the thread runs on.
 
+use crate::arch::{MUSL_THREAD_VALUES, glibc_thread};
 use crate::config::{MAX_PYTHON_FRAMES, PythonLayout};
 use crate::event::PythonFrame;
 
 /// pthread keys that glibc keeps inside the thread's descriptor.
 const INLINE_KEYS: u32 = 32;
-/// The value of key 0, from glibc's thread pointer.
-const GLIBC_FIRST_VALUE: u64 = 0x318;
-/// The pointer to the values, from musl's thread pointer.
-const MUSL_VALUES: u64 = 0x80;
+/// What is needed of a frame lies within so many words. Before 3.11 they start behind an object's header and size.
+const FRAME_WORDS: usize = 11;
+const OLD_FRAME_START: u16 = 24;
 
 /// A traced process's memory.
 pub trait Memory {
@@ -22,18 +22,30 @@ pub trait Memory {
     fn field(&self, base: u64, offset: u16) -> u64 {
         self.word(base.wrapping_add(u64::from(offset)))
     }
+
+    /// Several fields that lie within `WORDS` words from `first`, for memory of which each read costs much.
+    /// Each is sure only up to the end of the aligned word that it starts in.
+    #[inline(always)]
+    fn fields<const WORDS: usize, const N: usize>(
+        &self,
+        base: u64,
+        _first: u16,
+        offsets: [u16; N],
+    ) -> [u64; N] {
+        offsets.map(|offset| self.field(base, offset))
+    }
 }
 
-/// The thread state that `key` holds for this thread, or 0.
+/// The thread state that `key` holds for a thread, given its `pthread_t`; or 0.
 ///
 /// Unlike the interpreter's own thread-local, the key keeps its value while the GIL is released.
 #[inline(always)]
 pub fn thread_state(memory: &impl Memory, layout: &PythonLayout, thread: u64, key: u32) -> u64 {
     let key = u64::from(key);
     let slot = if layout.musl == 0 {
-        thread.wrapping_add(GLIBC_FIRST_VALUE + 16 * key)
+        thread.wrapping_add(u64::from(glibc_thread::KEYS) + 16 * key + 8)
     } else {
-        memory.word(thread.wrapping_add(MUSL_VALUES)).wrapping_add(8 * key)
+        memory.field(thread, MUSL_THREAD_VALUES).wrapping_add(8 * key)
     };
     let state = memory.word(slot);
     if state != 0 && memory.field(state, layout.thread_id) == thread { state } else { 0 }
@@ -55,9 +67,10 @@ pub fn top_frame(memory: &impl Memory, layout: &PythonLayout, state: u64) -> u64
 /// Tells a code object from an earlier one at the same address.
 #[inline(always)]
 pub fn fingerprint(memory: &impl Memory, layout: &PythonLayout, code: u64) -> u32 {
-    let pointer = |offset| (memory.field(code, offset) >> 4) as u32;
-    let (file, name) = (pointer(layout.code_file), pointer(layout.code_file + 8));
-    (file.wrapping_mul(0x85eb_ca6b) ^ name).wrapping_mul(0x9e37_79b1) ^ pointer(layout.code_lines)
+    let offsets = [layout.code_file, layout.code_file + 8, layout.code_lines];
+    let [file, name, lines] = memory.fields::<4, 3>(code, layout.code_file, offsets);
+    let pointer = |address: u64| (address >> 4) as u32;
+    (pointer(file).wrapping_mul(0x85eb_ca6b) ^ pointer(name)).wrapping_mul(0x9e37_79b1) ^ pointer(lines)
 }
 
 /// Copies the chain that starts at `frame`. Returns the count, and whether the chain goes on.
@@ -72,23 +85,34 @@ pub fn walk(
         if frame == 0 {
             return (count, false);
         }
-        *slot = read_frame(memory, layout, frame);
-        frame = memory.field(frame, layout.frame_previous);
+        (*slot, frame) = read_frame(memory, layout, frame);
     }
     (MAX_PYTHON_FRAMES, frame != 0)
 }
 
-/// Copies without interpreting. A branch here would double the paths that the verifier follows.
+/// Copies a frame without interpreting, and gives its caller. A branch here would double the paths that the verifier follows.
 #[inline(always)]
-fn read_frame(memory: &impl Memory, layout: &PythonLayout, frame: u64) -> PythonFrame {
+fn read_frame(memory: &impl Memory, layout: &PythonLayout, frame: u64) -> (PythonFrame, u64) {
+    let first = layout.frame_instruction / (8 * FRAME_WORDS as u16) * OLD_FRAME_START;
+    let offsets = [
+        layout.frame_code,
+        layout.frame_instruction,
+        layout.frame_marker,
+        layout.frame_bytecode_index,
+        layout.frame_previous,
+    ];
+    let [code, instruction, marker, index, previous] = memory.fields::<FRAME_WORDS, 5>(frame, first, offsets);
     // 3.14 keeps tags in the pointer's low bits.
-    let code = memory.field(frame, layout.frame_code) & !3;
-    PythonFrame {
-        code,
-        instruction: memory.field(frame, layout.frame_instruction),
-        fingerprint: fingerprint(memory, layout, code),
-        marker: memory.field(frame, layout.frame_marker) as u8,
-        padding: 0,
-        bytecode_index: memory.field(frame, layout.frame_bytecode_index) as u16,
-    }
+    let (code, marker, bytecode_index) = (code & !3, marker as u8, index as u16);
+    (
+        PythonFrame {
+            code,
+            instruction,
+            fingerprint: fingerprint(memory, layout, code),
+            marker,
+            padding: 0,
+            bytecode_index,
+        },
+        previous,
+    )
 }

@@ -31,6 +31,8 @@ pub struct Settings {
     pub sight_loaders: u32,
     /// See [`crate::sampling::fault_chosen`].
     pub fault_rarity: u32,
+    /// Like `sample_shift`, for the stacks of mappings.
+    pub mapping_shift: u32,
     /// The inode of the daemon's PID namespace; 0 for the initial one.
     pub pid_namespace: u32,
     /// Where this kernel keeps the fields that the programs read.
@@ -42,7 +44,8 @@ pub struct Settings {
 #[repr(C)]
 #[allow(missing_docs, reason = "each field is named struct_member")]
 pub struct KernelLayout {
-    pub task_fsbase: u32,
+    pub task_thread_pointer: u32,
+    pub task_robust_list: u32,
     pub task_mm: u32,
     pub task_tgid: u32,
     pub task_signal: u32,
@@ -72,8 +75,10 @@ pub struct KernelLayout {
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Process {
-    /// Where the sampler counts the heap: the start and the end of the code whose mappings are malloc's.
+    /// Where heap probes are not on all the time: the start and the end of the code whose mappings are malloc's.
     pub allocator: [u64; 2],
+    /// Where they come in windows: see [`crate::sampling::is_wanted`]. Otherwise 0.
+    pub wanted_sizes: u64,
     /// Non-zero once the heap probes are in place. A child meets its parent's, but must not report.
     pub heap_probed: u32,
     /// The same for the GPU probes.
@@ -82,8 +87,8 @@ pub struct Process {
     pub python_key: u32,
     /// All zero unless the process runs a known CPython.
     pub python: PythonLayout,
-    /// Keeps the size a multiple of 8.
-    pub padding: u32,
+    /// Non-zero: caching allocators report their totals, and not their tensors.
+    pub only_totals: u32,
 }
 
 /// Byte offsets in one CPython version's structs.

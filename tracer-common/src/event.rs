@@ -4,7 +4,9 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
-/// The size of the pages in which stacks are copied.
+use crate::arch::Registers;
+
+/// The unit in which stacks are copied and pages are counted. The kernel's own pages may be a multiple of it.
 pub const PAGE: usize = 4096;
 
 /// What happened.
@@ -13,7 +15,8 @@ pub const PAGE: usize = 4096;
 pub enum Kind {
     /// `size` bytes were acquired at `address`. A [`NativeStack`] and its pages may follow.
     Acquire = 1,
-    /// The block at `address` is being freed. `size` is glibc's chunk header, or 0.
+    /// The block at `address` is being freed. `size` is glibc's chunk header, a tensor's size, the
+    /// caller's address for a GPU's block, or 0.
     Free,
     /// The `size` bytes at `address` are being unmapped.
     Unmap,
@@ -35,7 +38,7 @@ pub enum Kind {
     LeaderExit,
     /// The process mapped executable code.
     CodeMapped,
-    /// A sampled page fault at `address`, with the processor's error code in `size`. A
+    /// A sampled page fault at `address`. `size` is 1 if the page was there, but read-only. A
     /// [`NativeStack`] may follow.
     Fault,
     /// Nothing but an occasion for a [`Kind::PythonStack`]. It is not published itself.
@@ -43,12 +46,21 @@ pub enum Kind {
     /// The sampler is at work in this process. `address` is the process from which it was forked, or 0.
     /// `size` is 1 if C++'s `new` and `delete` are seen.
     Hello,
+    /// A caching allocator is at work. For PyTorch's, `address` is its live bytes and `size` its reserved
+    /// ones. For TensorFlow's, `address` is the allocator. The event of the tensor follows.
+    Totals,
+    /// `size` bytes were refused for lack of memory, by the driver or by the allocator at `address`. A
+    /// [`NativeStack`] may follow.
+    Refusal,
+    /// The call has tied `address` to `size`: a context to a device, or an address to a handle. Or it has
+    /// made `address` the thread's context or device.
+    Bind,
 }
 
 /// The call that was probed. Uprobes carry it as their cookie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(u8)]
-#[allow(missing_docs, reason = "each variant is the function of that name")]
+#[allow(missing_docs, reason = "most variants are the function of that name")]
 pub enum Call {
     None = 0,
     Malloc,
@@ -63,8 +75,6 @@ pub enum Call {
     FreeChunk,
     /// glibc's `realloc`.
     ReallocChunk,
-    CudaMalloc,
-    CudaFree,
     Mmap,
     Mremap,
     Brk,
@@ -72,6 +82,46 @@ pub enum Call {
     Epoch,
     /// No call, but a page fault.
     Fault,
+    /// From here on each stands for the GPU functions that have one signature. This is `(out, size)`.
+    DeviceAlloc,
+    /// The same from a stream's pool.
+    StreamAlloc,
+    /// `(out, pitch_out, width, height)`.
+    PitchAlloc,
+    /// `(out, size)`, for pinned memory.
+    LockedAlloc,
+    /// `(address, size)`.
+    LockedRegister,
+    /// `(handle_out, size, properties)`.
+    HandleCreate,
+    /// `(address, size, offset, handle)`.
+    HandleMap,
+    /// `(context_out, device)`.
+    ContextRetain,
+    /// `(context_out, flags, device)`.
+    ContextCreate,
+    /// `(context_out, parameters, flags, device)`.
+    ContextCreateWithParams,
+    /// From here on none has its return probed. This and the next two are `(block)`.
+    DeviceFree,
+    LockedFree,
+    HandleRelease,
+    /// `(address, size)`.
+    HandleUnmap,
+    /// `(size, live, reserved, device)`.
+    TorchRefusal,
+    /// `(this, size)`.
+    BfcRefusal,
+    /// From here on they can be called at every operation. This is `(address, size, live, reserved, device)`.
+    TorchTensor,
+    /// `(this, label, address, requested, size)`.
+    BfcTensor,
+    /// `(device)`.
+    DeviceSet,
+    /// `(context)`, like the next.
+    ContextSet,
+    ContextPush,
+    ContextPop,
 }
 
 impl Call {
@@ -87,11 +137,32 @@ impl Call {
         (Self::Malloc as u8..=Self::ReallocChunk as u8).contains(&(self as u8))
     }
 
-    /// Whether the call acts on GPU memory.
+    /// Whether the call is one of a GPU's or of a caching allocator's.
     #[inline(always)]
     pub fn is_device(self) -> bool {
-        matches!(self, Self::CudaMalloc | Self::CudaFree)
+        self as u8 >= Self::DeviceAlloc as u8
     }
+
+    /// Whether it is one of those, and can be called at every operation.
+    #[inline(always)]
+    pub fn is_frequent(self) -> bool {
+        self as u8 >= Self::TorchTensor as u8
+    }
+
+    /// Whether its return is probed. Only functions that cannot throw may have this: an exception that
+    /// meets a replaced return address aborts the process.
+    #[inline(always)]
+    pub fn needs_return(self) -> bool {
+        !matches!(self, Self::Free | Self::FreeChunk | Self::Epoch) && (self as u8) < Self::DeviceFree as u8
+    }
+}
+
+/// The parts of a uprobe's cookie, above its [`Call`].
+pub mod cookie {
+    /// Set if each hit is a [`super::Cost::SteppedTrap`].
+    pub const STEPPED: u64 = 1 << 8;
+    /// The position of [`super::Event::row`].
+    pub const ROW_SHIFT: u32 = 16;
 }
 
 /// Bits of [`Event::flags`].
@@ -110,12 +181,14 @@ pub mod flag {
     pub const PASSED_OVER: u16 = 32;
     /// More output of the same system call follows.
     pub const CONTINUED: u16 = 64;
-    /// The mapping is malloc's own.
+    /// The mapping is malloc's own, or is unmapped from malloc's library.
     pub const IN_MALLOC: u16 = 128;
     /// The mapping is meant for a thread's stack.
     pub const THREAD_STACK: u16 = 256;
     /// The sampler has published these stacks before, under the same key.
     pub const KNOWN: u16 = 512;
+    /// The handle's memory is pinned RAM.
+    pub const ON_HOST: u16 = 1024;
 }
 
 /// The head of every record.
@@ -128,8 +201,12 @@ pub struct Event {
     pub call: Call,
     /// See [`flag`].
     pub flags: u16,
-    /// The stack was kept with probability `2^-thinning`, by the sampler or because the ring was filling.
-    pub thinning: u32,
+    /// The stack was kept with probability `2^-thinning`, by the sampler, for the budget, or because the ring was filling.
+    pub thinning: u16,
+    /// For a GPU's function: which one, by its place in the daemon's table.
+    pub row: u8,
+    /// One more than the process's own number for a GPU, where the call says; otherwise 0.
+    pub device: u8,
     /// The process, as the daemon's PID namespace numbers it.
     pub pid: u32,
     /// The thread, as the kernel numbers it.
@@ -142,43 +219,15 @@ pub struct Event {
     pub size: u64,
 }
 
-/// x86-64's `struct pt_regs`.
-#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-#[allow(missing_docs, reason = "each field is the register of that name")]
-pub struct Registers {
-    pub r15: u64,
-    pub r14: u64,
-    pub r13: u64,
-    pub r12: u64,
-    pub bp: u64,
-    pub bx: u64,
-    pub r11: u64,
-    pub r10: u64,
-    pub r9: u64,
-    pub r8: u64,
-    pub ax: u64,
-    pub cx: u64,
-    pub dx: u64,
-    pub si: u64,
-    pub di: u64,
-    pub orig_ax: u64,
-    pub ip: u64,
-    pub cs: u64,
-    pub flags: u64,
-    pub sp: u64,
-    pub ss: u64,
-}
-
 /// A thread's registers. Its stack follows, from the start of the page that holds `sp`.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct NativeStack {
-    /// The registers at the return of the probed call.
+    /// The registers at the return of the probed call, or at its entry if that is all that is probed.
     pub registers: Registers,
-    /// Where a pending return probe has replaced a return address, or 0.
-    pub hijacked_slot: u64,
-    /// The address that belongs there.
+    /// The stack pointer of the caller of a function whose return address a pending probe has replaced, or 0.
+    pub hijacked_frame: u64,
+    /// The address that it replaced.
     pub hijacked_return: u64,
     /// How many pages were copied.
     pub pages: u64,
@@ -221,4 +270,30 @@ impl Loss {
     pub const COUNT: u32 = 4;
 }
 
-const _: () = assert!(size_of::<Event>() == 40 && size_of::<NativeStack>() == 192);
+/// What takes the job's time; indices of the `COSTS` map. Its second half has the part of each that is
+/// down to the calls that are [frequent](Call::is_frequent).
+#[derive(Clone, Copy, Debug)]
+#[repr(u32)]
+pub enum Cost {
+    /// A hit of a uprobe on an instruction that the kernel emulates.
+    Trap,
+    /// The same on one that it single-steps.
+    SteppedTrap,
+    /// A hit of a return probe.
+    Return,
+    /// A nanosecond of copying stacks.
+    StackNanosecond,
+}
+
+impl Cost {
+    /// The number of kinds.
+    pub const COUNT: u32 = 4;
+
+    /// That of a hit of the probe with this cookie.
+    #[inline(always)]
+    pub fn of_trap(cookie: u64) -> Self {
+        if cookie & cookie::STEPPED == 0 { Self::Trap } else { Self::SteppedTrap }
+    }
+}
+
+const _: () = assert!(size_of::<Event>() == 40);

@@ -13,13 +13,15 @@ pub const VARIABLE: &core::ffi::CStr = c"LEAKLINE_RING";
 /// The ring's name as a memory file.
 pub const NAME: &str = "leakline-ring";
 /// In [`Header::magic`] while a daemon reads the ring. It changes with the layout of anything here.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"leakl\0\0\x01");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"leakl\0\0\x02");
 /// The size of the whole file.
 pub const BYTES: usize = HEADER_BYTES + CELLS as usize * CELL_WORDS * 8;
 /// Where its cells start.
 pub const HEADER_BYTES: usize = 4096;
 /// Stacks that a process remembers having published, by their key modulo this.
 pub const KEYS: usize = 8192;
+/// Keys change every `2^KEY_LIFE_SHIFT` ns, so that stacks which the daemon could not keep are sent again.
+pub const KEY_LIFE_SHIFT: u32 = 35;
 /// CPython's minor versions, then the same for free-threaded builds.
 pub const PYTHONS: usize = 64;
 

@@ -33,10 +33,11 @@ pub const FAULT_RARITY: u32 = 6;
 /// Whether faults in the page of `address` are sampled.
 ///
 /// So is the first page of each 2 MiB: it is the only one to fault where huge pages are filled in order.
+/// Beyond a rarity of 9 those are thinned too.
 #[inline(always)]
 pub fn fault_chosen(address: u64, salt: u64, rarity: u32) -> bool {
     let page = address >> 12;
-    page.is_multiple_of(512) || chosen(page, salt, rarity)
+    page & ((1 << rarity.clamp(9, 31)) - 1) == 0 || chosen(page, salt, rarity)
 }
 
 /// A block of `size` bytes is tracked with probability `2^-rarity`.
@@ -54,6 +55,12 @@ pub fn chosen(address: u64, salt: u64, rarity: u32) -> bool {
     let mut x = (address ^ salt).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     x = (x ^ (x >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93);
     (x >> 32) & ((1u64 << (rarity & 31)) - 1) == 0
+}
+
+/// Whether a block needs a stack. `sizes` has a bit for each octave.
+#[inline(always)]
+pub fn is_wanted(size: u64, sizes: u64) -> bool {
+    sizes >> (log2(size) & 63) & 1 != 0
 }
 
 /// The whole part of the base-2 logarithm, without the branches that multiply a verifier's paths.

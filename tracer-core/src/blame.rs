@@ -43,6 +43,10 @@ const RUNTIMES: &[&str] = &[
     "libtcmalloc",
     "libmimalloc",
     "libcudart",
+    "libcuda.so",
+    "libamdhip64",
+    "libc10_cuda",
+    "libc10_hip",
 ];
 /// Words of which the names of allocation wrappers are made, beside a form of "alloc".
 const WRAPPER_WORDS: &[&str] = &[
@@ -71,17 +75,29 @@ pub enum Rank {
 
 /// The index of the site among `frames`, which are innermost first.
 pub fn site(frames: &[&Frame]) -> Option<usize> {
-    let in_python =
-        frames.iter().any(|frame| frame.language == Language::Python || frame.role == Role::Interpreter);
-    let rank = |frame: &Frame| match rank(frame) {
+    let mut ranked = Vec::from_iter(frames.iter().map(|&frame| (frame, rank(frame))));
+    rank_together(&mut ranked);
+    best(&ranked)
+}
+
+/// Corrects the ranks that a stack's frames have on their own.
+pub(crate) fn rank_together(frames: &mut [(&Frame, Rank)]) {
+    if !frames.iter().any(|(frame, _)| frame.language == Language::Python || frame.role == Role::Interpreter)
+    {
+        return;
+    }
+    for (frame, rank) in frames {
         // Conda's libraries carry their build machine's line numbers. Only source that is here is the user's.
-        Rank::User if in_python && frame.language == Language::Native && frame.source.is_none() => {
-            Rank::Library
+        let is_foreign = *rank == Rank::User && frame.language == Language::Native && frame.source.is_none();
+        if is_foreign || *rank == Rank::Program {
+            *rank = Rank::Library;
         }
-        Rank::Program if in_python => Rank::Library,
-        rank => rank,
-    };
-    (0..frames.len()).min_by_key(|&index| (rank(frames[index]), index))
+    }
+}
+
+/// The index of the innermost among the most telling.
+pub(crate) fn best(frames: &[(&Frame, Rank)]) -> Option<usize> {
+    (0..frames.len()).min_by_key(|&index| (frames[index].1, index))
 }
 
 /// Ranks a frame on its own.
@@ -89,7 +105,7 @@ pub fn rank(frame: &Frame) -> Rank {
     let file = frame.file.as_deref().unwrap_or_default();
     if frame.language == Language::Python {
         return match file {
-            _ if PYTHON_LIBRARIES.iter().any(|part| file.contains(part)) => Rank::Package,
+            _ if is_packaged(file) => Rank::Package,
             _ if file.is_empty() || file.starts_with("<frozen ") || is_standard_library(file) => {
                 Rank::Standard
             }
@@ -133,12 +149,11 @@ fn is_standard_library(path: &str) -> bool {
 /// A C++ or Rust name without its parameters, template arguments and return type.
 pub fn short_name(function: &str) -> String {
     let function = function.replace("(anonymous namespace)::", "");
-    let (mut name, mut depth) = (String::new(), 0u32);
+    let (mut name, mut depth, mut is_operator) = (String::new(), 0u32, false);
     for c in function.chars() {
+        is_operator |= name.ends_with("operator");
         match c {
-            _ if depth == 0 && name.contains("operator") && (c != '(' || name.ends_with("operator")) => {
-                name.push(c)
-            }
+            _ if depth == 0 && is_operator && (c != '(' || name.ends_with("operator")) => name.push(c),
             '<' | '(' => depth += 1,
             '>' | ')' => depth = depth.saturating_sub(1),
             _ if depth == 0 => name.push(c),

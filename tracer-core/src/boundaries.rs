@@ -1,8 +1,9 @@
 //! Chooses the epochs to judge, and gives levels at their boundaries.
 
-use std::ops::Range;
+use std::collections::BTreeSet;
+use std::ops::{Range, RangeInclusive};
 
-use crate::model::{Amount, Clock, Ending, Footprint, Pool};
+use crate::model::{Amount, Clock, DeviceUse, Ending, Footprint, Gpu, Pool};
 use crate::timeline::{History, Point, Timeline};
 use crate::trend::MIN_EPOCHS;
 
@@ -19,10 +20,23 @@ pub(crate) struct Boundaries<'a> {
     pub(crate) improvised: bool,
 }
 
+/// Some of a trace's epochs, chosen by the user.
+#[derive(Clone)]
+pub(crate) struct Narrowed {
+    pub(crate) points: Vec<usize>,
+    clock: Clock,
+    improvised: bool,
+    /// The epochs before them, and after.
+    pub(crate) left_out: [usize; 2],
+}
+
 impl<'a> Boundaries<'a> {
     pub(crate) fn of(timeline: &'a Timeline) -> Self {
+        if let Some(Narrowed { points, clock, improvised, .. }) = timeline.narrowed.clone() {
+            return Self { timeline, points, clock, improvised };
+        }
         let end = timeline.judged_points();
-        let improvised = Self::improvised(timeline, 0..end);
+        let improvised = Self::improvised(timeline, timeline.first_judged..end);
         let mut runs = Self::runs(timeline, end);
         let is_sound = |run: &Self| run.epochs() >= MIN_EPOCHS && !run.is_stale(end);
         let least = if timeline.kills.is_empty() { 2 * MIN_EPOCHS } else { MIN_EPOCHS };
@@ -37,6 +51,17 @@ impl<'a> Boundaries<'a> {
             chosen.drop_exit();
         }
         chosen
+    }
+
+    /// Those of its epochs, counted from 1, that are in a range.
+    pub(crate) fn narrowed(&self, range: RangeInclusive<usize>) -> Option<Narrowed> {
+        let (first, last) = (*range.start().max(&1), self.epochs().min(*range.end()));
+        (first <= last).then(|| Narrowed {
+            points: self.points[first - 1..=last].to_vec(),
+            clock: self.clock,
+            improvised: self.improvised,
+            left_out: [first - 1, self.epochs() - last],
+        })
     }
 
     pub(crate) fn epochs(&self) -> usize {
@@ -64,6 +89,33 @@ impl<'a> Boundaries<'a> {
         self.at().map(|point| figure(&point.footprint) as f64).collect()
     }
 
+    /// The GPUs that the job has used at any boundary.
+    pub(crate) fn devices(&self) -> BTreeSet<Gpu> {
+        self.at().flat_map(|point| &point.devices).map(|used| used.device).collect()
+    }
+
+    /// A figure of one GPU at each boundary. Where it is not known, the last reading stands in, or else the first.
+    pub(crate) fn on_device(&self, device: Gpu, figure: impl Fn(&DeviceUse) -> Option<u64>) -> Vec<f64> {
+        let read = |point: &Point| figure(point.devices.iter().find(|used| used.device == device)?);
+        let mut last = self.at().find_map(read).unwrap_or(0);
+        let level = |point| {
+            last = read(point).unwrap_or(last);
+            last as f64
+        };
+        self.at().map(level).collect()
+    }
+
+    /// Each GPU at the end of an epoch, counted from 1, with its peak within that.
+    pub(crate) fn devices_in(&self, epoch: usize) -> Vec<DeviceUse> {
+        let points = &self.timeline.points[self.points[epoch - 1] + 1..=self.points[epoch]];
+        let with_peak = |last: &DeviceUse| {
+            let alike =
+                points.iter().flat_map(|point| &point.devices).filter(|used| used.device == last.device);
+            DeviceUse { peak_bytes: alike.map(|used| used.peak_bytes).max().unwrap_or(0), ..*last }
+        };
+        points.last().into_iter().flat_map(|point| &point.devices).map(with_peak).collect()
+    }
+
     /// The job's most memory in each epoch.
     pub(crate) fn peaks(&self) -> Vec<f64> {
         let peak = |pair: &[usize]| {
@@ -75,9 +127,11 @@ impl<'a> Boundaries<'a> {
 
     /// Each run of whole epochs on one clock.
     fn runs(timeline: &'a Timeline, end: usize) -> Vec<Self> {
-        let (mut runs, mut previous) = (Vec::<Self>::new(), 0);
-        for (index, point) in timeline.points[..end].iter().enumerate().filter(|(_, point)| point.is_boundary)
-        {
+        let mut runs = Vec::<Self>::new();
+        let judged = timeline.points[..end].iter().enumerate().skip(timeline.first_judged);
+        let mut boundaries = judged.filter(|(_, point)| point.is_boundary);
+        let mut previous = boundaries.next().map_or(0, |(index, _)| index);
+        for (index, point) in boundaries {
             match (&point.epoch, runs.last_mut()) {
                 (Some(epoch), Some(run))
                     if run.clock == epoch.clock && run.points.last() == Some(&previous) =>
@@ -127,8 +181,29 @@ impl<'a> Boundaries<'a> {
 
     /// The growth of some pools at each boundary, counted from the start of the trace.
     pub(crate) fn live(&self, wanted: impl Fn(Pool) -> bool) -> Vec<f64> {
-        let histories = self.timeline.histories.iter().filter(|((_, pool, _), _)| wanted(*pool));
+        let histories = self.timeline.histories().filter(|((_, pool, _), _)| wanted(*pool));
         self.levels(histories.map(|(_, history)| history), Amount::growth)
+    }
+
+    /// The growth of some histories, each times its factor, in each epoch that has any. Epochs count from 0.
+    pub(crate) fn changes<'b>(
+        &self,
+        histories: impl Iterator<Item = (&'b History, f64)>,
+    ) -> Vec<(usize, i64)> {
+        let (span, mut changes) = (self.span(), Vec::new());
+        for (history, factor) in histories {
+            changes.extend(history.within(&span).iter().map(|&(point, amount)| {
+                (
+                    self.points.partition_point(|&end| end < point as usize) - 1,
+                    amount.growth() as f64 * factor,
+                )
+            }));
+        }
+        changes.sort_by_key(|&(epoch, _)| epoch);
+        let sums = changes.chunk_by(|a, b| a.0 == b.0);
+        let sums =
+            sums.map(|same| (same[0].0, same.iter().map(|(_, bytes)| bytes).sum::<f64>().round() as i64));
+        sums.filter(|&(_, bytes)| bytes != 0).collect()
     }
 
     /// The sum of some histories at each boundary, counted from the start of the trace.

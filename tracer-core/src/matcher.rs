@@ -153,6 +153,9 @@ impl Matcher {
                 (Escape::Outside, _) if line.text.len() < MAX_LINE => line.text.push(byte),
                 _ => {}
             }
+            if line.text == "\u{feff}".as_bytes() {
+                line.text.clear();
+            }
         }
         labels.extend(self.search(&mut line, false));
         if !line.text.is_empty() || line.escape != Escape::Outside {
@@ -217,6 +220,15 @@ impl Matcher {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_log_may_have_a_byte_order_mark_crlf_and_blank_lines() {
+        let mut matcher = Matcher::new(Pattern::new(r"^epoch \d+$").unwrap());
+        assert_eq!(
+            matcher.feed((0, 0), b"\xef\xbb\xbfepoch 1\r\n\r\nepoch 2\r\n", 0),
+            ["epoch 1", "epoch 2"]
+        );
+    }
 
     #[track_caller]
     fn check(pattern: &str, writes: &[(u32, &str)], expected: &[&str]) {

@@ -1,15 +1,23 @@
 //! Gathers the stacks that share a site, over all processes.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::model::{Frame, Memory, Pid, Pool, StackId};
+use rustc_hash::FxHashMap;
+
+use crate::boundaries::Boundaries;
+use crate::model::{Frame, Memory, Pid, Pool, SizeClass, StackId};
 use crate::timeline::{History, Timeline};
+use crate::trend::{self, MIN_GROWTH};
 
 /// A clue's site is listed if it has this share of the clue.
 const LEAST_SHARE: f64 = 0.1;
+/// What judging all sites may take, in units of [`trend::cost`]: some tenths of a second.
+const WORK: usize = 2_000_000;
+/// So many are judged apart, however long the trace.
+const MIN_SITES: usize = 64;
 
 /// One stack's history in one process.
+#[derive(Clone, Copy)]
 pub(crate) struct Part<'a> {
     pub(crate) stack: StackId,
     pub(crate) pool: Pool,
@@ -18,12 +26,14 @@ pub(crate) struct Part<'a> {
 }
 
 /// A line; or, without one, a function; or, without that, an address.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Site<'a> {
     Line(&'a str, u32),
     Function(Option<&'a str>, &'a str),
     Address(Option<&'a str>, Option<u64>),
     Unknown,
+    /// Blocks of one class that were counted, and that no window saw allocated.
+    Sized(SizeClass),
     /// The memory from before the trace.
     Older,
     /// All of CPython's arenas. The line that happened to need a new one says little.
@@ -31,7 +41,17 @@ pub(crate) enum Site<'a> {
 }
 
 impl<'a> Site<'a> {
-    fn of(stack: StackId, frame: Option<&'a Frame>) -> Self {
+    /// The site under which a stack's memory in a pool is gathered.
+    pub(crate) fn at(timeline: &'a Timeline, stack: StackId, pool: Pool) -> Self {
+        if pool == Pool::Arena { Self::Arenas } else { Self::of(stack, timeline.site(stack)) }
+    }
+
+    /// Whether it is a place in the job's code.
+    pub(crate) fn is_named(self) -> bool {
+        !matches!(self, Self::Unknown | Self::Older | Self::Sized(_))
+    }
+
+    pub(crate) fn of(stack: StackId, frame: Option<&'a Frame>) -> Self {
         match frame {
             Some(Frame { file: Some(file), line: Some(line), .. }) => Self::Line(file, *line),
             Some(Frame { function: Some(function), module, .. }) => {
@@ -39,22 +59,30 @@ impl<'a> Site<'a> {
             }
             Some(frame) => Self::Address(frame.module.as_deref(), frame.offset),
             None if stack == StackId::OLDER => Self::Older,
-            None => Self::Unknown,
+            None => stack.class().map_or(Self::Unknown, Self::Sized),
         }
     }
 }
 
 /// What a group holds.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Kind {
     Allocated(Memory),
     Clue(Pool),
+}
+
+impl Kind {
+    pub(crate) fn of(pool: Pool) -> Self {
+        if pool.is_clue() { Self::Clue(pool) } else { Self::Allocated(pool.memory()) }
+    }
 }
 
 pub(crate) struct Group<'a> {
     pub(crate) kind: Kind,
     pub(crate) site: Site<'a>,
     pub(crate) parts: Vec<Part<'a>>,
+    /// The sites that were merged into it, because there were too many to judge apart.
+    pub(crate) merged: usize,
 }
 
 impl Group<'_> {
@@ -68,17 +96,64 @@ impl Group<'_> {
     }
 }
 
-pub(crate) fn groups(timeline: &Timeline) -> Vec<Group<'_>> {
-    let (mut groups, mut last) = (BTreeMap::new(), None::<(StackId, Site<'_>)>);
-    for (&(stack, pool, pid), history) in &timeline.histories {
-        let known = last.filter(|&(known, _)| known == stack).map(|(_, site)| site);
-        let site = last.insert((stack, known.unwrap_or_else(|| Site::of(stack, timeline.site(stack))))).1;
-        let site = if pool == Pool::Arena { Site::Arenas } else { site };
-        let kind = if pool.is_clue() { Kind::Clue(pool) } else { Kind::Allocated(pool.memory()) };
-        let group = groups.entry((kind, site)).or_insert_with(|| Group { kind, site, parts: Vec::new() });
-        group.parts.push(Part { stack, pool, pid, history });
+/// The groups to judge at these boundaries, in order of kind and site.
+pub(crate) fn groups<'a>(boundaries: &Boundaries<'a>) -> Vec<Group<'a>> {
+    let (timeline, mut by_site) = (boundaries.timeline, FxHashMap::<_, Vec<_>>::default());
+    for (&(stack, pool, pid), history) in timeline.histories() {
+        let parts = by_site.entry((Kind::of(pool), Site::at(timeline, stack, pool))).or_default();
+        parts.push(Part { stack, pool, pid, history });
     }
-    groups.into_values().collect()
+    let mut groups = Vec::from_iter(by_site.into_iter().map(|((kind, site), parts)| Group {
+        kind,
+        site,
+        parts,
+        merged: 0,
+    }));
+    merge_minor(boundaries, &mut groups);
+    groups.iter_mut().for_each(|group| group.parts.sort_by_key(|part| (part.stack, part.pool, part.pid)));
+    groups.sort_by_key(|group| (group.kind, group.site));
+    groups
+}
+
+/// Leaves as many named sites of allocation as there is time to judge, and merges the rest into the unknown one.
+/// Those that move further than their own noise come first, so that busy ones cannot crowd out a small leak.
+fn merge_minor<'a>(boundaries: &Boundaries<'_>, groups: &mut Vec<Group<'a>>) {
+    let most = (WORK / trend::cost(boundaries.points.len())).max(MIN_SITES);
+    let is_candidate = |group: &Group<'_>| matches!(group.kind, Kind::Allocated(_)) && group.site.is_named();
+    if groups.iter().filter(|group| is_candidate(group)).count() <= most {
+        return;
+    }
+    let weight = |group: &Group<'_>| {
+        let changes = boundaries.changes(group.histories().map(|history| (history, 1.0)));
+        let net: f64 = changes.iter().map(|&(_, bytes)| bytes as f64).sum();
+        let levels = changes.iter().scan(0.0, |level, &(_, bytes)| {
+            *level += bytes as f64 * net.signum();
+            Some(*level)
+        });
+        let noise = trend::largest_drop(&Vec::from_iter([0.0].into_iter().chain(levels)));
+        (net.abs() - noise >= MIN_GROWTH / 16.0, net.abs() as u64)
+    };
+    let mut ranked: Vec<_> =
+        groups.extract_if(.., |group| is_candidate(group)).map(|group| (weight(&group), group)).collect();
+    ranked.sort_by_key(|(weight, group)| (std::cmp::Reverse(*weight), group.parts[0].stack, group.kind));
+    let mut ranked = ranked.into_iter().map(|(_, group)| group);
+    let major: Vec<_> = ranked.by_ref().take(most).collect();
+    for Group { kind, parts, .. } in ranked {
+        let unknown = groups.iter().rposition(|group| (group.kind, group.site) == (kind, Site::Unknown));
+        let unknown = unknown.unwrap_or(groups.len());
+        groups.extend((unknown == groups.len()).then(|| Group {
+            kind,
+            site: Site::Unknown,
+            parts: Vec::new(),
+            merged: 0,
+        }));
+        let last = groups.len() - 1;
+        // At the end it is found at once the next time.
+        groups.swap(unknown, last);
+        groups[last].parts.extend(parts);
+        groups[last].merged += 1;
+    }
+    groups.extend(major);
 }
 
 /// The sites that a clue points to at some points, largest first, with shares that sum to one.

@@ -46,7 +46,7 @@ impl Suspects {
             .points
             .partition_point(|point| point.seconds < seconds - WINDOW_SECONDS.max(seconds / 2.0));
         let window = Boundaries::improvised(timeline, from..timeline.points.len());
-        let groups = sites::groups(timeline);
+        let groups = sites::groups(&window);
         let rates = groups.iter().filter_map(|group| Some((group, steady_rate(&window, group)?)));
         let (group, rate) = rates.max_by(|a, b| a.1.total_cmp(&b.1))?;
         let Kind::Allocated(memory) = group.kind else { return None };
@@ -70,8 +70,7 @@ impl Suspects {
 }
 
 fn steady_rate(window: &Boundaries<'_>, group: &Group<'_>) -> Option<f64> {
-    let is_candidate =
-        matches!(group.kind, Kind::Allocated(_)) && !matches!(group.site, Site::Older | Site::Unknown);
+    let is_candidate = matches!(group.kind, Kind::Allocated(_)) && group.site.is_named();
     if !is_candidate || group.gain(&window.span()) < MIN_BYTES {
         return None;
     }

@@ -12,6 +12,10 @@ pub const MIN_GROWTH: f64 = 4.0 * 1024.0 * 1024.0;
 const MAX_POINTS: usize = 256;
 /// Mann-Kendall's score at a one-sided level of about 1%, which five rising points just reach.
 const FIRM_Z: f64 = 2.19;
+/// The same for Student's score of the changes.
+const FIRM_T: f64 = 3.0;
+/// Student's score for a 95% interval from some twenty steps, and a tenth more for the slope being a median.
+const DRIFT_T: f64 = 2.3;
 /// Levelling an outlier flatters any series, so it must then score higher.
 const OUTLIER_PENALTY: f64 = 0.5;
 /// Epochs without growth after which a series has stopped.
@@ -34,6 +38,23 @@ impl Slope {
     /// The same for a series that is `factor` times as large.
     pub fn scaled(self, factor: f64) -> Self {
         Self { rate: self.rate * factor, low: self.low * factor, high: self.high * factor }
+    }
+}
+
+/// Widens a slope's interval for a series whose errors add up, as those of a sample do. Sen's own supposes that each
+/// level errs anew.
+pub fn with_drift(growth: Growth, levels: &[f64]) -> Growth {
+    let floor = floor(levels);
+    let steps = steps_above(&floor, nth_largest_step(&floor, 2) / 10.0);
+    let mut rates = step_rates(&floor, &steps);
+    // A jump is no part of the rate, nor of its error.
+    rates.retain(|&rate| rate < 4.0 * growth.slope.rate);
+    let (Slope { rate, low, high }, count) = (growth.slope, rates.len() as f64);
+    let variance = rates.iter().map(|each| (each - rate).powi(2)).sum::<f64>() / (count - 1.0).max(1.0);
+    let error = DRIFT_T * (variance / count.max(1.0)).sqrt();
+    Growth {
+        slope: Slope { rate, low: low.min((rate - error).max(0.0)), high: high.max(rate + error) },
+        ..growth
     }
 }
 
@@ -91,6 +112,11 @@ impl Shape {
     }
 }
 
+/// The work of classifying so many levels, counted in levels.
+pub fn cost(levels: usize) -> usize {
+    1 + levels + levels.min(MAX_POINTS).pow(2) / 8
+}
+
 /// Classifies the levels at successive epoch boundaries.
 pub fn classify(levels: &[f64]) -> Shape {
     let shape = classify_whole(levels);
@@ -119,6 +145,18 @@ pub fn classify(levels: &[f64]) -> Shape {
     }
 }
 
+/// Whether a series rises faster than one that wanders, each of whose levels starts from the last, as
+/// the size of a full cache of uneven entries does.
+pub fn outruns_wandering(levels: &[f64]) -> bool {
+    let changes: Vec<f64> = levels.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    let (rise, count) = (changes.iter().sum::<f64>(), changes.len() as f64);
+    let variance = changes.iter().map(|change| (change - rise / count).powi(2)).sum::<f64>() / (count - 1.0);
+    // Only a spike that no walk would make is set aside.
+    let fall = Some(largest_drop(levels)).filter(|&fall| fall < rise / 2.0);
+    rise > 20.0 * fall.unwrap_or_else(|| largest_drop(&without_outlier(levels)))
+        || rise > FIRM_T * (variance * count).sqrt()
+}
+
 /// The point at which a rise in every epoch gives way to one of under half the pace, if that is
 /// too marked to be noise.
 fn knee(levels: &[f64]) -> Option<usize> {
@@ -143,12 +181,10 @@ fn classify_whole(raw: &[f64]) -> Shape {
     if rise <= 1.5 * noise {
         return Shape::Flat;
     }
-    // Measured against the third largest step, so that one or two jumps hide no leak.
-    let steps = steps_above(&floor, nth_largest_step(&floor, 2) / 10.0);
-    let wanted_z = if levels == raw { FIRM_Z } else { FIRM_Z + OUTLIER_PENALTY };
-    let firm = rise > 10.0 * largest_drop(raw) || rise > 2.0 * noise && kendall_z(&levels) >= wanted_z;
-    if firm && let Some(growth) = ongoing(&floor, &steps) {
-        if is_slowing(&floor, &steps) {
+    // A jump at warm-up makes nothing that follows it any firmer.
+    let warm_up = usize::from(raw.len() > MIN_EPOCHS + 1 && floor[1] - first > last - floor[1]);
+    if let Some((growth, is_slowing)) = firm_growth(&raw[warm_up..]) {
+        if is_slowing {
             return Shape::Unsettled { bytes: rise, slowing: true };
         }
         if growth.total >= MIN_GROWTH || growth.total >= rise / 2.0 {
@@ -164,6 +200,19 @@ fn classify_whole(raw: &[f64]) -> Shape {
     } else {
         Shape::Unsettled { bytes: rise, slowing: false }
     }
+}
+
+/// Growth that goes on and is no chance, and whether it is slowing.
+fn firm_growth(raw: &[f64]) -> Option<(Growth, bool)> {
+    let levels = without_outlier(raw);
+    let floor = floor(&levels);
+    let rise = floor.last()? - floor.first()?;
+    // Measured against the third largest step, so that one or two jumps hide no leak.
+    let steps = steps_above(&floor, nth_largest_step(&floor, 2) / 10.0);
+    let wanted_z = if levels == raw { FIRM_Z } else { FIRM_Z + OUTLIER_PENALTY };
+    let is_firm = rise > 10.0 * largest_drop(raw)
+        || rise > 2.0 * largest_drop(&levels) && kendall_z(&levels) >= wanted_z;
+    Some((ongoing(&floor, &steps).filter(|_| is_firm)?, is_slowing(&floor, &steps)))
 }
 
 /// Growth at `steps`, if there are enough of them and the next is not overdue.
@@ -191,9 +240,12 @@ fn ongoing(floor: &[f64], steps: &[usize]) -> Option<Growth> {
     Some(Growth { slope, total, steps: steps.len(), period, is_periodic })
 }
 
+fn step_rates(floor: &[f64], steps: &[usize]) -> Vec<f64> {
+    steps.windows(2).map(|pair| (floor[pair[1]] - floor[pair[0]]) / (pair[1] - pair[0]) as f64).collect()
+}
+
 fn is_slowing(floor: &[f64], steps: &[usize]) -> bool {
-    let rates: Vec<f64> =
-        steps.windows(2).map(|pair| (floor[pair[1]] - floor[pair[0]]) / (pair[1] - pair[0]) as f64).collect();
+    let rates = step_rates(floor, steps);
     let third = rates.len() / 3;
     if third < 2 {
         return false;
@@ -370,6 +422,25 @@ mod tests {
     }
 
     #[test]
+    fn wandering_rarely_outruns_itself_and_a_leak_does() {
+        let mut random = generator(3);
+        let mut leaks = |epochs: usize, rate: f64| {
+            let mut level = 0.0;
+            let levels = (0..=epochs).map(|_| {
+                level += random() - random() + rate;
+                level
+            });
+            let levels: Vec<f64> = levels.collect();
+            matches!(classify(&levels), Shape::Growing(_)) && outruns_wandering(&levels)
+        };
+        for epochs in [8, 14, 50] {
+            let alarms = (0..1000).filter(|_| leaks(epochs, 0.0)).count();
+            assert!(alarms <= 20, "{alarms} false alarms in 1000 walks of {epochs}");
+        }
+        assert!((0..1000).filter(|_| leaks(14, 40.0 * MIB)).count() >= 900);
+    }
+
+    #[test]
     fn a_container_that_doubles_has_its_mean_rate() {
         let doubles = |epoch: u32| if epoch.is_power_of_two() { f64::from(epoch) } else { 0.0 };
         check(&(1..=60).map(doubles).collect::<Vec<_>>(), "1.1 every 4");
@@ -412,6 +483,17 @@ mod tests {
                     matches!(classify(&(0..length).map(|_| random()).collect::<Vec<_>>()), Shape::Growing(_))
                 })
                 .count();
+            assert!(alarms < 40, "{alarms} false alarms in 4000 series of {length}");
+        }
+    }
+
+    #[test]
+    fn noise_after_warm_up_is_rarely_a_leak() {
+        let mut random = generator(2);
+        for length in [6, 7, 9] {
+            let mut series =
+                || (0..=length).map(|index| if index == 0 { -1e9 } else { random() }).collect::<Vec<_>>();
+            let alarms = (0..4000).filter(|_| matches!(classify(&series()), Shape::Growing(_))).count();
             assert!(alarms < 40, "{alarms} false alarms in 4000 series of {length}");
         }
     }

@@ -1,4 +1,4 @@
-//! Bytes, counts and durations as people read them.
+//! Bytes, counts, durations and names as people read them.
 
 /// `412 MiB`, or `1.5 GiB` where a decimal adds something.
 pub fn bytes(bytes: i64) -> String {
@@ -45,6 +45,12 @@ pub fn duration(seconds: f64) -> String {
         ..172_800.0 => format!("{:.0} h", seconds / 3600.0),
         _ => format!("{:.0} days", seconds / 86_400.0),
     }
+}
+
+/// The name that a mistaken one is most like.
+pub fn nearest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let likeness = |name: &str| strsim::normalized_damerau_levenshtein(given, name);
+    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
 #[cfg(test)]

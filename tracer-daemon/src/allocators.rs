@@ -1,13 +1,10 @@
-//! The table of functions to probe.
+//! The table of the heap's functions to probe.
 
 use tracer_common::event::Call;
 use tracer_core::blame::short_name;
 
 use crate::elf::{Module, debug, entry};
 use crate::kernel::uprobes::Probe;
-
-/// More functions than this with the name given to `--epoch-call` cannot be what was meant.
-const MAX_EPOCH_PROBES: usize = 16;
 
 /// What every malloc provides. `reallocarray` is left out: it calls `realloc`.
 const COMMON: &[(&str, Call)] = &[
@@ -32,7 +29,9 @@ const OTHERS: &[(&str, Call)] = &[
     ("_ZdlPvm", Call::Free),
     ("_ZdaPv", Call::Free),
 ];
-const CUDA: &[(&str, Call)] = &[("cudaMalloc", Call::CudaMalloc), ("cudaFree", Call::CudaFree)];
+/// Frees that only aligned blocks pass through, on their way to glibc's: `c10::free_cpu` and `operator delete`.
+const ALIGNED_FREES: &[(&str, Call)] =
+    &[("_ZN3c108free_cpuEPv", Call::FreeChunk), ("_ZdlPvSt11align_val_t", Call::FreeChunk)];
 
 /// Whose `malloc` a module has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,17 +42,14 @@ pub(crate) enum Heap {
 }
 
 /// The name that a probed call has in stacks.
-pub(crate) fn name(call: Call) -> &'static str {
+pub(crate) fn name(call: Call, row: u8) -> &'static str {
     match call {
         Call::Mmap => "mmap",
         Call::Mremap => "mremap",
         Call::Brk => "brk",
         Call::Fault => "fault",
-        _ => [COMMON, GLIBC, OTHERS, CUDA]
-            .into_iter()
-            .flatten()
-            .find(|row| row.1 == call)
-            .map_or("", |row| row.0),
+        _ if call.is_device() => crate::gpu::functions::name(call, row),
+        _ => [COMMON, GLIBC, OTHERS].into_iter().flatten().find(|row| row.1 == call).map_or("", |row| row.0),
     }
 }
 
@@ -70,28 +66,45 @@ pub(crate) fn heap(module: &Module) -> Option<Heap> {
     marks.into_iter().find(|(symbol, _)| module.symbol(symbol).is_some()).map(|(_, heap)| heap)
 }
 
+/// Whether a module is PyTorch's, and keeps tensors in a mimalloc that it does not export, as on AArch64 from 2.10.
+pub(crate) fn hides_tensors(module: &Module) -> bool {
+    module.symbol(ALIGNED_FREES[0].0).is_some() && module.mentions(b"mi_malloc_aligned")
+}
+
 pub(crate) fn heap_probes(module: &Module, heap: Heap) -> Vec<Probe> {
     resolve(module, COMMON.iter().chain(if heap == Heap::Glibc { GLIBC } else { OTHERS }))
 }
 
-pub(crate) fn device_probes(module: &Module) -> Vec<Probe> {
-    resolve(module, CUDA.iter())
+pub(crate) fn aligned_free_probes(module: &Module) -> Vec<Probe> {
+    resolve(module, ALIGNED_FREES.iter())
+}
+
+/// The cheapest place at which to probe a function.
+fn point(module: &Module, name: &str) -> Option<u64> {
+    let function = module.symbol(name)?;
+    let code = module.bytes_at(function.start)?.get(..(function.end - function.start) as usize);
+    Some(function.start + code.map_or(0, entry::cheapest_point))
+}
+
+pub(crate) fn probe(module: &Module, name: &str, call: Call) -> Option<Probe> {
+    probes(module, [(point(module, name)?, call)].into_iter()).pop()
 }
 
 fn resolve<'a>(module: &Module, rows: impl Iterator<Item = &'a (&'static str, Call)>) -> Vec<Probe> {
-    let point = |name| {
-        let function = module.symbol(name)?;
-        let code = module.bytes_at(function.start)?.get(..(function.end - function.start) as usize);
-        Some(function.start + code.map_or(0, entry::cheapest_point))
-    };
-    probes(module, rows.filter_map(|&(name, call)| Some((point(name)?, call))))
+    probes(module, rows.filter_map(|&(name, call)| Some((point(module, name)?, call))))
 }
 
 /// One probe per address: many of these names are aliases.
 fn probes(module: &Module, functions: impl Iterator<Item = (u64, Call)>) -> Vec<Probe> {
-    let mut probes: Vec<_> = functions
-        .filter_map(|(address, call)| Some(Probe { offset: module.file_offset(address)?, call }))
-        .collect();
+    let probe = |(address, call)| {
+        Some(Probe {
+            offset: module.file_offset(address)?,
+            call,
+            row: 0,
+            is_stepped: entry::is_stepped(module.bytes_at(address)?),
+        })
+    };
+    let mut probes: Vec<_> = functions.filter_map(probe).collect();
     probes.sort_by_key(|probe| probe.offset);
     probes.dedup_by_key(|probe| probe.offset);
     probes
@@ -110,10 +123,5 @@ pub(crate) fn epoch_probes(module: &Module, name: &str) -> Vec<Probe> {
             && !suffix.contains("part")
             && (base == name || demangled().is_some_and(|full| short_name(&full) == name))
     };
-    let mut probes = probes(
-        module,
-        found.iter().filter(|(raw, _)| matches(raw)).map(|&(_, address)| (address, Call::Epoch)),
-    );
-    probes.truncate(MAX_EPOCH_PROBES);
-    probes
+    probes(module, found.iter().filter(|(raw, _)| matches(raw)).map(|&(_, address)| (address, Call::Epoch)))
 }

@@ -1,4 +1,4 @@
-//! Checks that this machine can trace, by making real probes fire in the daemon itself.
+//! Checks that this machine can trace, by making real probes fire in the daemon itself, and says what would not be seen.
 
 use std::hint::black_box;
 use std::sync::Arc;
@@ -7,18 +7,22 @@ use anyhow::{Context, Result, ensure};
 use leakline_proto::v1::Check;
 use tracer_common::config::Settings;
 use tracer_common::event::{Call, Kind};
-use tracer_core::model::StackEnd;
+use tracer_core::model::{Pid, StackEnd};
 
 use crate::allocators;
+use crate::code::{CodeMap, Libraries};
+use crate::error::Refusal;
 use crate::kernel::events::Record;
 use crate::kernel::{self, support};
-use crate::pipeline::code::{CodeMap, Libraries};
-use crate::rights::View;
+use crate::pipeline::Glimpse;
+use crate::rights::{User, View};
+use crate::target::Root;
 use crate::unwind::{self, rules};
 
 /// Sizes that nothing else in the daemon asks for.
 const BLOCK: usize = 54_321;
-const MAPPING: usize = 77 * 4096;
+/// It is whole pages of any size.
+const MAPPING: usize = 77 << 16;
 
 /// Runs the checks in order, up to the first that fails.
 pub(crate) fn diagnose(single_uprobes: bool) -> Vec<Check> {
@@ -41,6 +45,20 @@ pub(crate) fn diagnose(single_uprobes: bool) -> Vec<Check> {
     results
 }
 
+/// What no trace on this machine would see.
+pub(crate) fn unseen_here() -> Vec<String> {
+    let is_dangerous = support::Version::running().return_probes_meet_seccomp();
+    Vec::from_iter(
+        is_dangerous.then(|| format!("`attach` sees no heap in most containers: {}.", support::DANGER)),
+    )
+}
+
+/// What `attach` would not see in a job as it is now.
+pub(crate) fn unseen_in(pid: Pid, client: &User, client_pid: Option<Pid>) -> Result<Vec<String>, Refusal> {
+    Root::open(pid, client)?;
+    Ok(Glimpse::of(pid, client, client_pid).unseen())
+}
+
 fn fire_probes(single_uprobes: bool) -> Result<String> {
     let pid = std::process::id();
     let (mut ring, mut controls, mut uprobes) =
@@ -49,10 +67,7 @@ fn fire_probes(single_uprobes: bool) -> Result<String> {
         Libraries::default().scan(pid, &Arc::new(View::of(pid).context("cannot read /proc; mount it")?));
     let found = code.0.iter().find_map(|region| Some((&region.library.module, region.library.heap?)));
     let (module, heap) = found.context("cannot open the daemon's own libc through /proc/PID/map_files")?;
-    ensure!(
-        !(support::Version::running().return_probes_meet_seccomp() && crate::target::is_confined(pid)),
-        "on this kernel a return probe can kill a process that seccomp confines. Boot Linux 6.12.14 or 6.14"
-    );
+    ensure!(!support::is_endangered(pid), support::DANGER);
     let _links = uprobes
         .attach(pid, module, &allocators::heap_probes(module, heap))
         .context("cannot place a uprobe; the kernel needs CONFIG_UPROBE_EVENTS")?;

@@ -8,11 +8,13 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use procfs::process::{Process, Status};
+use procfs::process::Process;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::process::{Gid, getegid, geteuid, getgroups};
 use rustix::thread::set_thread_groups;
 use tracer_core::model::Pid;
+use tracer_host::account::Account;
+use tracer_host::process::{living, proc_path, status};
 
 /// A user, as far as file permissions go.
 #[derive(Clone, Debug)]
@@ -22,8 +24,10 @@ pub(crate) struct User {
     groups: Vec<u32>,
 }
 
-fn status(pid: Pid) -> Option<Status> {
-    Process::new(pid as i32).and_then(|process| process.status()).ok()
+impl From<Account> for User {
+    fn from(Account { uid, gid, groups, .. }: Account) -> Self {
+        Self { uid, gid, groups }
+    }
 }
 
 impl User {
@@ -44,7 +48,7 @@ impl User {
         }
         let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
         // The files of a process that may not be dumped belong to root.
-        let dumpable = std::fs::metadata(format!("/proc/{pid}/mem")).is_ok_and(|file| file.uid() == self.uid);
+        let dumpable = std::fs::metadata(proc_path(pid, "mem")).is_ok_and(|file| file.uid() == self.uid);
         let own = status(pid).is_some_and(|status| {
             [status.ruid, status.euid, status.suid] == [self.uid; 3]
                 && [status.rgid, status.egid, status.sgid] == [self.gid; 3]
@@ -87,7 +91,8 @@ const LOOK_UP: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
 fn read_regular(found: OwnedFd) -> io::Result<File> {
     let found = File::from(found);
-    if !found.metadata()?.is_file() {
+    // In `/proc`, the daemon may read its own files whoever it acts for.
+    if !found.metadata()?.is_file() || rustix::fs::fstatfs(&found)?.f_type == rustix::fs::PROC_SUPER_MAGIC {
         return Err(io::Error::other("not a regular file"));
     }
     File::open(format!("/proc/self/fd/{}", found.as_raw_fd()))
@@ -116,9 +121,9 @@ pub(crate) struct View {
 
 impl View {
     pub(crate) fn of(pid: Pid) -> Option<Self> {
-        let root = rustix::fs::open(format!("/proc/{pid}/root"), LOOK_UP, Mode::empty()).ok()?;
-        let process = Process::new(pid as i32).ok()?;
-        let status = process.status().ok()?;
+        let root = rustix::fs::open(proc_path(pid, "root"), LOOK_UP, Mode::empty()).ok()?;
+        let process = Process::new(living(pid) as i32).ok()?;
+        let status = status(process.pid as Pid)?;
         Some(Self {
             user: User { uid: status.fuid, gid: status.fgid, groups: status.groups },
             root,
@@ -134,5 +139,19 @@ impl View {
             let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
             read_regular(rustix::fs::openat2(&self.root, path, LOOK_UP, Mode::empty(), resolve)?)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_files_that_hold_data_are_opened() {
+        let view = View::of(std::process::id()).unwrap();
+        assert!(view.open(&std::env::current_exe().unwrap()).is_ok());
+        for path in ["/proc/self/environ", "/dev/null", "/"] {
+            assert_eq!(view.open(path.as_ref()).unwrap_err().to_string(), "not a regular file");
+        }
     }
 }

@@ -100,7 +100,7 @@ impl Sampler {
             let is_filler = content.first()?.load(Relaxed) == 0;
             let time_ns = content.get(TIME_WORD)?.load(Relaxed);
             // A job in another time namespace must not block the ring with times that never come.
-            if !is_filler && time_ns > until_ns && time_ns <= crate::kernel::now_ns() {
+            if !is_filler && time_ns > until_ns && time_ns <= crate::system::now_ns() {
                 return None;
             }
             copy.clear();

@@ -3,14 +3,19 @@
 //! So a slow client costs no memory and never holds up the trace, and a late one misses nothing.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use leakline_proto::recording::{self, ReadError, Reader};
+use leakline_proto::v1::update::Kind;
 use leakline_proto::{convert, v1};
 use tokio::sync::watch;
 use tracer_core::model::Update;
+use tracer_core::timeline::Timeline;
+
+/// The deltas that the daemon itself judges a trace by: about 10 MiB, or hours of one-second epochs.
+const MAX_DELTAS: usize = 200_000;
 
 /// How far a trace has got.
 #[derive(Clone, Debug, Default)]
@@ -19,6 +24,8 @@ pub(crate) struct Progress {
     length: u64,
     pub(crate) epochs: u64,
     pub(crate) ended: bool,
+    /// Whether the trace must end, lest it fill a disk that the job needs. Its last updates are still written.
+    pub(crate) is_full: bool,
     /// Why the spool could not be written.
     failure: Option<String>,
 }
@@ -28,6 +35,7 @@ pub(crate) struct Writer {
     file: Arc<File>,
     /// Whether the file is a recording that outlives the daemon.
     durable: bool,
+    max_bytes: u64,
     progress: watch::Sender<Progress>,
 }
 
@@ -38,17 +46,36 @@ pub(crate) struct Spool {
     pub(crate) progress: watch::Receiver<Progress>,
 }
 
-pub(crate) fn create(mut file: File, durable: bool) -> io::Result<(Writer, Spool)> {
+pub(crate) fn create(mut file: File, durable: bool, max_bytes: u64) -> io::Result<(Writer, Spool)> {
     file.write_all(&recording::header())?;
     let (sender, progress) =
         watch::channel(Progress { length: recording::header().len() as u64, ..Progress::default() });
     let file = Arc::new(file);
-    Ok((Writer { file: file.clone(), durable, progress: sender }, Spool { file, progress }))
+    Ok((Writer { file: file.clone(), durable, max_bytes, progress: sender }, Spool { file, progress }))
+}
+
+/// The spool of a trace from before the daemon started, with its snapshot.
+pub(crate) fn reopen(file: File) -> Option<(v1::Snapshot, Spool)> {
+    let mut reader = Reader::new(BufReader::new(&file)).ok()?;
+    let Some(Kind::Snapshot(snapshot)) = reader.read().ok()??.kind else { return None };
+    let mut progress = Progress { length: reader.position(), ended: true, ..Progress::default() };
+    while let Ok(Some(update)) = reader.read() {
+        progress.length = reader.position();
+        if let Some(Kind::Epoch(epoch)) = update.kind {
+            progress.epochs = progress.epochs.max(epoch.index);
+        }
+    }
+    Some((snapshot, Spool { file: Arc::new(file), progress: watch::channel(progress).1 }))
 }
 
 impl Writer {
+    pub(crate) fn spool(&self) -> Spool {
+        Spool { file: self.file.clone(), progress: self.progress.subscribe() }
+    }
+
     pub(crate) fn append(&self, update: Update) -> io::Result<()> {
         let epoch = if let Update::Epoch(epoch) = &update { epoch.index } else { 0 };
+        let is_last = matches!(update, Update::End(_));
         let syncs = self.durable && !matches!(update, Update::Names(..));
         let record = recording::record(&convert::encode(update));
         let written = (&*self.file)
@@ -57,7 +84,10 @@ impl Writer {
         self.progress.send_modify(|progress| match &written {
             Ok(()) => {
                 (progress.length, progress.epochs) =
-                    (progress.length + record.len() as u64, progress.epochs.max(epoch))
+                    (progress.length + record.len() as u64, progress.epochs.max(epoch));
+                progress.is_full = progress.length >= self.max_bytes;
+                // A client that has read of the end must not then be told that the trace runs.
+                progress.ended |= is_last;
             }
             Err(error) => progress.failure = Some(error.to_string()),
         });
@@ -104,11 +134,15 @@ impl Spool {
 }
 
 impl Follower {
-    /// Waits for the next update; `None` at the end.
-    pub(crate) async fn next(&mut self) -> Result<Option<v1::Update>, String> {
+    /// Waits until there is another update, or never will be.
+    pub(crate) async fn wait(&mut self) {
         let position = self.reader.position();
         let _ = self.progress.wait_for(|progress| progress.length > position || progress.ended).await;
-        let progress = self.progress.borrow().clone();
+    }
+
+    /// The next update, if it has been written.
+    pub(crate) fn take(&mut self) -> Result<Option<v1::Update>, String> {
+        let (position, progress) = (self.reader.position(), self.progress.borrow().clone());
         match progress.failure {
             _ if progress.length > position => {
                 self.reader.read().map_err(|error| format!("the daemon cannot read its spool: {error}"))
@@ -118,5 +152,44 @@ impl Follower {
             )),
             None => Ok(None),
         }
+    }
+}
+
+/// A trace as far as the daemon itself has read it.
+pub(crate) struct Reading {
+    follower: Follower,
+    pub(crate) timeline: Timeline,
+}
+
+impl Reading {
+    pub(crate) fn new(follower: Follower) -> Self {
+        Self { follower, timeline: Timeline::brief() }
+    }
+
+    /// Says whether there is anything new to judge.
+    pub(crate) fn catch_up(&mut self) -> bool {
+        let mut has_grown = false;
+        while let Ok(Some(update)) = self.follower.take() {
+            has_grown |= matches!(update.kind, Some(Kind::Tick(_) | Kind::Epoch(_)));
+            convert::decode(update).iter().flatten().for_each(|update| self.timeline.apply(update));
+            self.timeline.keep_recent(MAX_DELTAS);
+        }
+        has_grown && self.timeline.has_begun()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tracer_core::model::{Ending, Snapshot};
+
+    use super::*;
+
+    #[test]
+    fn a_trace_has_ended_as_soon_as_its_end_can_be_read() {
+        let (writer, spool) = create(tempfile::tempfile().unwrap(), false, u64::MAX).unwrap();
+        writer.append(Update::Snapshot(Snapshot::default())).unwrap();
+        assert!(!spool.progress.borrow().ended);
+        writer.append(Update::End(Ending::Stopped)).unwrap();
+        assert!(spool.progress.borrow().ended);
     }
 }

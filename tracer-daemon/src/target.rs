@@ -1,14 +1,12 @@
-//! A process seen from outside: whether it can be traced, its family, its mappings and its memory.
+//! A process seen from outside: whether it can be traced, and its mappings.
 
 use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
-use procfs::process::{MMPermissions, MMapPath, MemoryMap, Process, Stat, StatFlags};
-use tracer_common::capture::Memory;
+use procfs::process::{MMPermissions, MMapPath, MemoryMap, Stat, StatFlags};
 use tracer_core::model::{Pid, Pool};
-use tracer_host::process::Handle;
+use tracer_host::process::{self, Handle, is_zombie, living, proc_path};
 
 use crate::error::Refusal;
 use crate::rights::User;
@@ -34,9 +32,7 @@ impl Root {
             ))
         };
         let handle = Handle::open(pid);
-        let process = i32::try_from(pid).ok().and_then(|pid| Process::new(pid).ok()).ok_or_else(gone)?;
-        let (stat, status) =
-            process.stat().and_then(|stat| Ok((stat, process.status()?))).map_err(|_| gone())?;
+        let (stat, status) = process::stat(pid).zip(process::status(pid)).ok_or_else(gone)?;
         let invalid = |problem: String| Err(Refusal::Invalid(problem));
         if let Some(problem) = unfitness(&stat, status.tgid) {
             return invalid(problem);
@@ -47,10 +43,10 @@ impl Root {
             )));
         }
         if !is_64_bit(pid) {
-            return invalid(format!("process {pid} is a 32-bit program. Only x86-64 programs can be traced"));
+            return invalid(format!("process {pid} is a 32-bit program. Only 64-bit programs can be traced"));
         }
         let handle = handle.ok_or_else(gone)?;
-        Ok(Self { pid, command: shorten(process.cmdline().unwrap_or_default()), handle })
+        Ok(Self { pid, command: shorten(process::command(pid)), handle })
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -65,8 +61,8 @@ fn unfitness(stat: &Stat, owner: i32) -> Option<String> {
         format!("{pid} is a thread of process {owner}. Attach to {owner}; all its threads are traced")
     } else if stat.flags & StatFlags::PF_KTHREAD.bits() != 0 {
         format!("{pid} is the kernel thread [{}], which has no heap. Give the PID of the job", stat.comm)
-    } else if stat.state == 'Z' {
-        format!("process {pid}, or its main thread, has already ended. Start the job with `leakline run`")
+    } else if is_zombie(stat) {
+        format!("process {pid} has already ended. Start the job with `leakline run`")
     } else if pid as Pid == std::process::id() {
         format!("{pid} is leaklined itself. Give the PID of the job")
     } else {
@@ -81,7 +77,7 @@ pub(crate) fn shorten(command: Vec<String>) -> Vec<String> {
 
 fn is_64_bit(pid: Pid) -> bool {
     let mut ident = [0; 5];
-    let read = File::open(format!("/proc/{pid}/exe")).and_then(|mut program| program.read_exact(&mut ident));
+    let read = File::open(proc_path(pid, "exe")).and_then(|mut program| program.read_exact(&mut ident));
     read.is_err() || ident[4] != object::elf::ELFCLASS32
 }
 
@@ -89,10 +85,15 @@ fn is_64_bit(pid: Pid) -> bool {
 pub(crate) fn mappings(pid: Pid) -> Vec<MemoryMap> {
     use procfs::FromBufRead;
     // A path need not be UTF-8, and the parser takes nothing else.
-    let text = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    let text = std::fs::read(proc_path(pid, "maps")).unwrap_or_default();
     procfs::process::MemoryMaps::from_buf_read(String::from_utf8_lossy(&text).as_bytes())
         .map(|maps| maps.0)
         .unwrap_or_default()
+}
+
+/// A link to the very file that is mapped, in whatever namespace, even if it is deleted.
+pub(crate) fn mapped_file(pid: Pid, map: &MemoryMap) -> String {
+    proc_path(pid, &format!("map_files/{:x}-{:x}", map.address.0, map.address.1))
 }
 
 /// Each mapping, with the pool in which the ledger would have counted it, had it seen it made.
@@ -125,46 +126,7 @@ pub(crate) fn looks_shared(map: &MemoryMap) -> bool {
 
 /// Whether a seccomp filter confines the process.
 pub(crate) fn is_confined(pid: Pid) -> bool {
-    Process::new(pid as i32)
-        .and_then(|process| process.status())
-        .is_ok_and(|status| status.seccomp.is_some_and(|mode| mode != 0))
-}
-
-/// The memory of one program image. Reads fail once the process has ended or called `exec`.
-pub(crate) struct Remote(Option<File>);
-
-impl Remote {
-    pub(crate) fn open(pid: Pid) -> Self {
-        Self(File::open(format!("/proc/{pid}/mem")).ok())
-    }
-
-    /// As many of the `length` bytes at `address` as can be read.
-    pub(crate) fn some_bytes(&self, address: u64, length: usize) -> Vec<u8> {
-        let mut bytes = vec![0; length];
-        let read = self.0.as_ref().and_then(|file| file.read_at(&mut bytes, address).ok());
-        bytes.truncate(read.unwrap_or(0));
-        bytes
-    }
-
-    pub(crate) fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
-        Some(self.some_bytes(address, length)).filter(|bytes| bytes.len() == length)
-    }
-
-    /// As many of the `count` words at `address` as can be read.
-    pub(crate) fn words(&self, address: u64, count: usize) -> Vec<u64> {
-        self.some_bytes(address, count * 8)
-            .as_chunks()
-            .0
-            .iter()
-            .map(|&word| u64::from_le_bytes(word))
-            .collect()
-    }
-}
-
-impl Memory for Remote {
-    fn word(&self, address: u64) -> u64 {
-        self.words(address, 1).first().copied().unwrap_or(0)
-    }
+    process::status(living(pid)).is_some_and(|status| status.seccomp.is_some_and(|mode| mode != 0))
 }
 
 #[cfg(test)]

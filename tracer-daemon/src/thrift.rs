@@ -20,7 +20,7 @@ pub(crate) struct Sizes {
     /// In the ledger, at about 50 bytes each.
     pub(crate) blocks: usize,
     pub(crate) mappings: usize,
-    /// Of call paths, at 4 bytes each.
+    /// Of call paths, at 4 bytes each. Importing PyTorch takes 7 million.
     pub(crate) steps: usize,
     /// Whose page cache is counted, at about 80 bytes each.
     pub(crate) files: u32,
@@ -31,7 +31,7 @@ pub(crate) struct Sizes {
 impl Sizes {
     /// For a trace of `pid`, from what is left under the limits that the daemon shares with it.
     pub(crate) fn choose(pid: Pid, exact: bool) -> Result<Self, Refusal> {
-        let free = Limits::of(pid).shared_with_self().headroom().map_or(u64::MAX, |room| room.free_bytes);
+        let free = shared_room(pid);
         if free < RESERVE + LEAST {
             return Err(Refusal::Busy(format!(
                 "only {} of memory is left, and tracing would take it from the job. Run leakline outside the \
@@ -49,11 +49,21 @@ impl Sizes {
             ring_bytes: 1 << part.clamp(4 << 20, ring_bytes).ilog2(),
             blocks: (part / 50).min(blocks) as usize,
             mappings: (part / 100).min(500_000) as usize,
-            steps: (part / 4).min(6_000_000) as usize,
+            steps: (part / 4).min(16_000_000) as usize,
             files: (part / 160).min(tracer_common::config::MAX_CACHED_FILES.into()) as u32,
             symbol_file_bytes: free / 2,
         }
     }
+}
+
+/// What is left under the limits that the daemon shares with a process.
+fn shared_room(pid: Pid) -> u64 {
+    Limits::of(pid).shared_with_self().headroom().map_or(u64::MAX, |room| room.free_bytes)
+}
+
+/// The nodes that a search of a process may have now, at about 64 bytes each.
+pub(crate) fn search_nodes(pid: Pid) -> usize {
+    (shared_room(pid) / 8 / 64).min(6_000_000) as usize
 }
 
 /// Asks the kernel to kill this process, rather than any other, when memory runs out.
@@ -63,6 +73,15 @@ pub(crate) fn offer_self() {
             "cannot raise oom_score_adj, so the kernel may kill a job before this daemon: {error}"
         );
     }
+}
+
+/// Has tables that were outgrown go back to the kernel. Left alone, glibc comes to keep blocks of up to 32 MiB.
+pub(crate) fn return_large_blocks() {
+    // SAFETY: it takes no pointer, and glibc allows the call at any time.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20)
+    };
 }
 
 /// Watches the limits that the daemon shares with a job. Where the kernel kills a whole cgroup at

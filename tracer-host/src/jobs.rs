@@ -1,8 +1,10 @@
 //! Finds the likely training jobs on this machine.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
 
 use procfs::process::Process;
+use serde::Serialize;
 use tracer_core::blame::file_name;
 use tracer_core::model::Pid;
 
@@ -25,18 +27,71 @@ const WORDS: [&str; 5] = ["train", "finetune", "fine_tune", "torchrun", "deepspe
 /// Counting a larger process's share of its pages would hold it up.
 const MAX_WALKED: u64 = 2 << 30;
 
-/// A process and its descendants.
-pub struct Job {
-    /// The root first.
-    pub pids: Vec<Pid>,
+/// Growth is the change in the lowest of these looks, between their first and second half.
+const LOOKS: usize = 20;
+const PAUSE: Duration = Duration::from_millis(100);
+
+/// A job as `leakline ps` lists it. Its JSON is a public interface.
+#[derive(Serialize)]
+pub struct Listed {
+    /// The root process.
+    pub pid: Pid,
+    /// With its descendants.
+    pub processes: usize,
+    /// What it trains with, if that shows.
+    pub framework: Option<String>,
+    /// Its memory.
+    pub host_bytes: u64,
+    /// A glimpse of its growth.
+    pub bytes_per_hour: i64,
+    /// The ids of the traces in it.
+    pub traces: Vec<String>,
     /// The root's command line.
     pub command: Vec<String>,
-    /// What it trains with, if that shows.
-    pub framework: Option<&'static str>,
+}
+
+/// A process and its descendants.
+struct Job {
+    /// The root first.
+    pids: Vec<Pid>,
+    command: Vec<String>,
+    framework: Option<&'static str>,
+}
+
+/// The likely jobs among the processes that are `visible`, largest first. Measuring growth takes two seconds.
+pub fn list(traces: &[(Pid, String)], visible: impl Fn(Pid) -> bool, measure_growth: bool) -> Vec<Listed> {
+    let jobs = find(&traces.iter().map(|&(pid, _)| pid).collect::<Vec<_>>(), visible);
+    let (began, mut looks) = (Instant::now(), vec![Vec::new(); jobs.len()]);
+    for _ in 0..if measure_growth && !jobs.is_empty() { LOOKS } else { 0 } {
+        jobs.iter().zip(&mut looks).for_each(|(job, looks)| looks.push(job.resident()));
+        std::thread::sleep(PAUSE);
+    }
+    let half = began.elapsed().as_secs_f64() / 2.0;
+    let listed = |(job, looks): (Job, Vec<Vec<Option<u64>>>)| {
+        let floor = |looks: &[Vec<Option<u64>>], index: usize| looks.iter().map(|look| look[index]).min()?;
+        let (early, late) = looks.split_at(looks.len() / 2);
+        let change = |index| Some(floor(late, index)? as f64 - floor(early, index)? as f64);
+        Listed {
+            pid: job.pids[0],
+            processes: job.pids.len(),
+            framework: job.framework.map(str::to_owned),
+            host_bytes: job.host_bytes(),
+            bytes_per_hour: ((0..job.pids.len()).filter_map(change).sum::<f64>() * 3600.0 / half) as i64,
+            traces: traces
+                .iter()
+                .filter(|(pid, _)| job.pids.contains(pid))
+                .map(|(_, id)| id.clone())
+                .collect(),
+            command: job.command,
+        }
+    };
+    let mut listed: Vec<_> = jobs.into_iter().zip(looks).map(listed).collect();
+    listed.sort_by_key(|job| (std::cmp::Reverse(job.host_bytes), job.pid));
+    listed
 }
 
 fn framework(pid: Pid) -> Option<&'static str> {
-    let maps = std::fs::read(format!("/proc/{pid}/maps")).ok()?;
+    let maps = std::fs::read(crate::process::proc_path(pid, "maps")).ok()?;
     let maps = String::from_utf8_lossy(&maps);
     FRAMEWORKS.into_iter().find(|(part, _)| maps.contains(part)).map(|(_, name)| name)
 }
@@ -48,12 +103,13 @@ fn sounds_like_training(command: &[String]) -> bool {
 }
 
 /// The outermost processes that look like training, or are among `traced`.
-pub fn find(traced: &[Pid]) -> Vec<Job> {
+fn find(traced: &[Pid], visible: impl Fn(Pid) -> bool) -> Vec<Job> {
     let job = |process: Process| {
-        let (pid, command) = (process.pid as Pid, process.cmdline().ok().filter(|words| !words.is_empty())?);
+        let pid = process.pid as Pid;
+        let command = Some(crate::process::command(pid)).filter(|words| !words.is_empty())?;
         let framework = framework(pid);
         let is_likely = framework.is_some() || sounds_like_training(&command) || traced.contains(&pid);
-        is_likely.then_some((pid, Job { pids: vec![pid], command, framework }))
+        (is_likely && visible(pid)).then_some((pid, Job { pids: vec![pid], command, framework }))
     };
     let mut jobs: BTreeMap<Pid, Job> =
         procfs::process::all_processes().into_iter().flatten().flatten().filter_map(job).collect();
@@ -69,12 +125,12 @@ pub fn find(traced: &[Pid]) -> Vec<Job> {
 
 impl Job {
     /// Each process's own counter, while it lives.
-    pub fn resident(&self) -> Vec<Option<u64>> {
+    fn resident(&self) -> Vec<Option<u64>> {
         self.pids.iter().map(|&pid| Some(Resident::of(pid)?.bytes)).collect()
     }
 
     /// Its memory, with shared pages counted once. Where they cannot be counted, forks are left out.
-    pub fn host_bytes(&self) -> u64 {
+    fn host_bytes(&self) -> u64 {
         let resident = self.resident();
         let may_walk = resident.iter().flatten().all(|&bytes| bytes <= MAX_WALKED);
         let shares = self.pids.iter().filter(|_| may_walk).filter_map(|&pid| proportional_bytes(pid));

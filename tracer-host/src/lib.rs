@@ -1,7 +1,8 @@
-//! What `/proc` and the cgroups say about a job. None of it needs privileges or holds the job up.
+//! What `/proc` and the cgroups say about a job. It loads no probe and reads none of the job's memory.
 
 #![forbid(unsafe_code)]
 
+pub mod account;
 mod figures;
 pub mod jobs;
 pub mod limits;

@@ -97,7 +97,8 @@ impl Limits {
     /// The room in the process's own `/dev/shm`.
     pub fn shared_headroom(&self) -> Option<Headroom> {
         let look_up = OFlags::PATH | OFlags::CLOEXEC;
-        let root = rustix::fs::open(format!("/proc/{}/root", self.pid), look_up, Mode::empty()).ok()?;
+        let root =
+            rustix::fs::open(crate::process::proc_path(self.pid, "root"), look_up, Mode::empty()).ok()?;
         let folder = rustix::fs::openat2(root, "dev/shm", look_up, Mode::empty(), ResolveFlags::IN_ROOT);
         let figures = rustix::fs::fstatvfs(folder.ok()?).ok().filter(|figures| figures.f_blocks > 0)?;
         let [limit_bytes, free_bytes] =
@@ -130,7 +131,7 @@ impl Limits {
 }
 
 fn cgroups(pid: Pid) -> Option<(Vec<PathBuf>, &'static Controller)> {
-    let groups = Process::new(pid as i32).ok()?.cgroups().ok()?.0;
+    let groups = Process::new(crate::process::living(pid) as i32).ok()?.cgroups().ok()?.0;
     let v1 = groups.iter().find(|group| group.controllers.iter().any(|name| name == "memory"));
     let group = v1.or(groups.iter().find(|group| group.hierarchy == 0))?;
     let mut mounts = Process::myself().ok()?.mountinfo().ok()?.into_iter().filter(|mount| match v1 {

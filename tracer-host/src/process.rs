@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 
-use procfs::process::{Process, Stat, StatFlags};
+use procfs::FromBufRead;
+use procfs::process::{Process, Stat, StatFlags, Status};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tracer_core::model::Pid;
@@ -17,6 +18,8 @@ pub struct Resident {
     pub bytes: u64,
     /// The shared part of that.
     pub shared: u64,
+    /// The swapped part.
+    pub swapped: u64,
     /// The most that has ever been resident, mapped files included.
     pub high_water: u64,
     /// By how much that exceeds what is resident now.
@@ -26,26 +29,55 @@ pub struct Resident {
 impl Resident {
     /// `None` once the process has ended.
     pub fn of(pid: Pid) -> Option<Self> {
-        let status = Figures::read(format!("/proc/{pid}/status"));
+        Self::of_thread(pid).or_else(|| Self::of_thread(living(pid)))
+    }
+
+    fn of_thread(tid: Pid) -> Option<Self> {
+        let status = Figures::read(format!("/proc/{tid}/status"));
         let high_water = status.kib(&["VmHWM:"])?;
         Some(Self {
             bytes: status.kib(&["RssAnon:", "RssShmem:", "VmSwap:"])?,
             shared: status.kib(&["RssShmem:"])?,
+            swapped: status.kib(&["VmSwap:"])?,
             high_water,
             below_high_water: high_water.saturating_sub(status.kib(&["VmRSS:"])?),
         })
     }
 }
 
+/// The id under which `/proc` shows a process's memory and files: its own, or another thread's once its main
+/// thread has ended.
+pub fn living(pid: Pid) -> Pid {
+    let has_ended = |tid: Pid| {
+        std::fs::read_link(format!("/proc/{tid}/exe"))
+            .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
+    };
+    let heir = || {
+        let threads = std::fs::read_dir(format!("/proc/{pid}/task")).ok()?.flatten();
+        threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok()).find(|&tid| !has_ended(tid))
+    };
+    has_ended(pid).then(heir).flatten().unwrap_or(pid)
+}
+
+/// A file in the folder of [`living`].
+pub fn proc_path(pid: Pid, name: &str) -> String {
+    format!("/proc/{}/{name}", living(pid))
+}
+
+/// Whether all its threads have ended, and it only waits for its parent.
+pub fn is_zombie(stat: &Stat) -> bool {
+    stat.state == 'Z' && stat.num_threads <= 1
+}
+
 /// A process's share of anonymous, shared and swapped memory. The kernel holds up its mapping calls
 /// while it counts, for about 10 ms per GiB.
 pub fn proportional_bytes(pid: Pid) -> Option<u64> {
-    Figures::read(format!("/proc/{pid}/smaps_rollup")).kib(&["Pss_Anon:", "Pss_Shmem:", "SwapPss:"])
+    Figures::read(proc_path(pid, "smaps_rollup")).kib(&["Pss_Anon:", "Pss_Shmem:", "SwapPss:"])
 }
 
 /// The size of the libraries' code that a process has mapped.
 pub fn code_bytes(pid: Pid) -> Option<u64> {
-    Figures::read(format!("/proc/{pid}/status")).kib(&["VmLib:"])
+    Figures::read(proc_path(pid, "status")).kib(&["VmLib:"])
 }
 
 /// A process's entry in `/proc`.
@@ -53,9 +85,38 @@ pub fn stat(pid: Pid) -> Option<Stat> {
     Process::new(pid as i32).ok()?.stat().ok()
 }
 
+/// A task's `status`. The kernel cuts its name at 15 bytes, so that need not be UTF-8.
+pub fn status(pid: Pid) -> Option<Status> {
+    let text = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    Status::from_buf_read(String::from_utf8_lossy(&text).as_bytes()).ok()
+}
+
+/// A process's command line; empty once it has ended.
+pub fn command(pid: Pid) -> Vec<String> {
+    let text = std::fs::read(proc_path(pid, "cmdline")).unwrap_or_default();
+    String::from_utf8_lossy(&text).split('\0').filter(|word| !word.is_empty()).map(str::to_owned).collect()
+}
+
+/// The CPU time that a process has used.
+pub fn cpu_seconds(pid: Pid) -> Option<f64> {
+    stat(pid).map(|stat| (stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64)
+}
+
 /// Whether a process still runs the program that it was forked with.
 pub fn is_fork(stat: &Stat) -> bool {
     stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0
+}
+
+/// A process, its parent, and so on up.
+pub fn lineage(pid: Pid) -> impl Iterator<Item = Pid> {
+    const MAX_DEPTH: usize = 256;
+    std::iter::successors(Some(pid), |&pid| Some(stat(pid)?.ppid as Pid)).take(MAX_DEPTH)
+}
+
+/// Text that two processes share only if a PID means the same to both.
+pub fn machine() -> String {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    format!("{} {}", boot.trim(), std::fs::read_link("/proc/self/ns/pid").unwrap_or_default().display())
 }
 
 /// The living processes, by parent.
@@ -67,7 +128,7 @@ impl Tree {
         let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
         let all = procfs::process::all_processes().into_iter().flatten();
         for stat in all.filter_map(|process| process.ok()?.stat().ok()) {
-            if stat.state != 'Z' && !left_out.contains(&(stat.pid as Pid)) {
+            if !is_zombie(&stat) && !left_out.contains(&(stat.pid as Pid)) {
                 children.entry(stat.ppid as Pid).or_default().push(stat.pid as Pid);
             }
         }

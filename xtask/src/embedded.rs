@@ -7,13 +7,12 @@ use std::{env, fs};
 use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
 
+use crate::processor::{Processor, with_library};
 use crate::shell::{Run, cargo, root, target_dir};
 use crate::tools;
 
-const OBJECT: &str = "tracer-daemon/bpf/x86_64.o";
-/// Each with its features.
-const SAMPLERS: [(&str, &str); 2] =
-    [("tracer-cli/sampler/x86_64.so", ""), ("tracer-cli/sampler/x86_64-operators.so", "operators")];
+/// The sampler's builds: what ends each one's name, and its features.
+const SAMPLERS: [(&str, &str); 2] = [("", ""), ("-operators", "operators")];
 const STAMP: &str = "xtask/embedded.sha256";
 const CRATES: [&str; 3] = ["tracer-common", "tracer-ebpf", "tracer-sampler"];
 
@@ -25,49 +24,59 @@ fn remapped(folders: impl IntoIterator<Item = (PathBuf, &'static str)>) -> impl 
     folders.map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display()))
 }
 
+fn object(processor: Processor) -> PathBuf {
+    root().join(format!("tracer-daemon/bpf/{}.o", processor.name))
+}
+
+fn sampler(processor: Processor, ending: &str) -> PathBuf {
+    root().join(format!("tracer-cli/sampler/{}{ending}.so", processor.name))
+}
+
 /// A cargo subcommand on the sampler.
-pub(crate) fn for_sampler(subcommand: &str, features: &str) -> Command {
-    let mut cargo = cargo(subcommand);
-    cargo.args(
-        "--package tracer-sampler --profile sampler --target x86_64-unknown-linux-gnu --features".split(' '),
-    );
-    cargo.arg(features).arg("--target-dir").arg(target_dir().join("sampler"));
-    let flags: Vec<_> = remapped([]).chain(["-Cforce-unwind-tables=yes".into()]).collect();
+pub(crate) fn for_sampler(subcommand: &str, processor: Processor, features: &str) -> Result<Command> {
+    let mut cargo = cargo(&format!("{subcommand} --package tracer-sampler --profile sampler --features"));
+    cargo.arg(features).arg("--target-dir").arg(target_dir().join("sampler").join(processor.name));
+    processor.aim(&mut cargo, "core")?;
+    let mut flags = vec!["-Cforce-unwind-tables=yes".to_owned()];
+    flags.extend(remapped([(tools::rust_library()?, "library")]));
     cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
-    cargo
+    Ok(cargo)
 }
 
 /// A cargo subcommand on the kernel programs. Stable Rust ships no `core` for their target.
-pub(crate) fn for_kernel(subcommand: &str) -> Result<Command> {
-    let library = tools::rust_library()?;
-    let mut flags = vec![r#"--cfg=bpf_target_arch="x86_64""#.to_owned()];
-    flags.extend(remapped([(library.clone(), "library")]));
-    let mut cargo = cargo(subcommand);
+pub(crate) fn for_kernel(subcommand: &str, processor: Processor) -> Result<Command> {
+    let mut flags = vec![format!(r#"--cfg=bpf_target_arch="{}""#, processor.name)];
+    flags.extend(remapped([(tools::rust_library()?, "library")]));
+    let mut cargo =
+        cargo(&format!("{subcommand} --package tracer-ebpf --profile ebpf --target bpfel-unknown-none"));
     cargo
-        .args("--package tracer-ebpf --profile ebpf --target bpfel-unknown-none -Z build-std=core".split(' '))
         .arg("--target-dir")
         .arg(target_dir().join("bpf"))
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", library)
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+    with_library(&mut cargo, "core")?;
     Ok(cargo)
 }
 
 pub(crate) fn build() -> Result<()> {
     let path = env::var_os("PATH").unwrap_or_default();
     let path = env::join_paths([tools::bpf_linker()?].into_iter().chain(env::split_paths(&path)))?;
-    for_kernel("build")?.env("PATH", path).run()?;
-    let built = fs::read(target_dir().join("bpf/bpfel-unknown-none/ebpf/tracer-ebpf"))?;
-    fs::write(root().join(OBJECT), built)?;
-    for (path, features) in SAMPLERS {
-        // Linked to no libc, its symbols have no versions, and it loads beside any glibc or musl.
-        // Its calls of its own functions must not go to a program's replacements of them.
-        let linking = ["-nostdlib", "-Wl,-Bsymbolic-functions", "-Wl,--no-as-needed", "-l:libdl.so.2"]
-            .map(|flag| format!("-Clink-arg={flag}"));
-        for_sampler("rustc", features).arg("--").args(linking).run()?;
-        let built =
-            fs::read(target_dir().join("sampler/x86_64-unknown-linux-gnu/sampler/libtracer_sampler.so"))?;
-        fs::write(root().join(path), built)?;
+    for processor in Processor::ALL {
+        processor.install_compiler()?;
+        for_kernel("build", processor)?.env("PATH", &path).run()?;
+        fs::write(
+            object(processor),
+            fs::read(target_dir().join("bpf/bpfel-unknown-none/ebpf/tracer-ebpf"))?,
+        )?;
+        for (ending, features) in SAMPLERS {
+            // Linked to no libc, its symbols have no versions, and it loads beside any glibc or musl.
+            // Its calls of its own functions must not go to a program's replacements of them.
+            let linking = ["-nostdlib", "-Wl,-Bsymbolic-functions", "-Wl,--no-as-needed", "-l:libdl.so.2"]
+                .map(|flag| format!("-Clink-arg={flag}"));
+            for_sampler("rustc", processor, features)?.arg("--").args(linking).run()?;
+            let built =
+                format!("sampler/{}/{}/sampler/libtracer_sampler.so", processor.name, processor.target());
+            fs::write(sampler(processor, ending), fs::read(target_dir().join(built))?)?;
+        }
     }
     Ok(fs::write(root().join(STAMP), stamp()?)?)
 }
@@ -83,8 +92,11 @@ pub(crate) fn check_fresh() -> Result<()> {
 
 /// One digest of the objects and of all that they are built from. File times do not survive a clone.
 fn stamp() -> Result<String> {
-    let mut files = vec![root().join(OBJECT)];
-    files.extend(SAMPLERS.map(|(path, _)| root().join(path)));
+    let mut files = Vec::new();
+    for processor in Processor::ALL {
+        files.push(object(processor));
+        files.extend(SAMPLERS.map(|(ending, _)| sampler(processor, ending)));
+    }
     for name in CRATES {
         files.push(root().join(name).join("Cargo.toml"));
         collect_sources(&root().join(name).join("src"), &mut files)?;

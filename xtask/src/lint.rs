@@ -2,16 +2,22 @@
 
 use anyhow::Result;
 
-use crate::shell::{Run, cargo, command};
+use crate::processor::Processor;
+use crate::shell::{Run, cargo, command, target_dir};
 use crate::{embedded, tools};
 
 pub(crate) fn all() -> Result<()> {
     embedded::check_fresh()?;
     cargo("fmt --all --check").run()?;
     cargo("clippy --locked --workspace --all-targets --all-features -- -D warnings").run()?;
-    embedded::for_sampler("clippy", "operators").args(["--", "-D", "warnings"]).run()?;
-    embedded::for_kernel("clippy")?.args(["--", "-D", "warnings"]).run()?;
+    for processor in Processor::ALL {
+        embedded::for_sampler("clippy", processor, "operators")?.args(["--", "-D", "warnings"]).run()?;
+        embedded::for_kernel("clippy", processor)?.args(["--", "-D", "warnings"]).run()?;
+    }
     let ruff = tools::python_tool("ruff")?;
     command(&ruff).arg("check").run()?;
-    command(&ruff).args(["format", "--check"]).run()
+    command(&ruff).args(["format", "--check"]).run()?;
+    let mut mypy = command(tools::clients()?.join("bin/mypy"));
+    mypy.args(["--config-file", "python/pyproject.toml", "python/leakline", "--cache-dir"]);
+    mypy.arg(target_dir().join("mypy")).run()
 }

@@ -1,12 +1,18 @@
 //! `cargo xtask VERB`: everything that plain cargo does not do.
 
 mod bench;
+mod dist;
 mod embedded;
+mod fuzz;
+mod gpu;
 mod lint;
+mod processor;
 mod shell;
 mod suite;
 mod tools;
+mod vm;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -19,13 +25,13 @@ enum Verb {
     /// Build leakline and trace its built-in leaky trainer.
     Demo,
     /// Install what the tests need, then run the lints, the unit tests and the end-to-end tests,
-    /// except for the repaired twins of `fixtures/cases`.
+    /// except for the long ones and those of `fixtures/cases`.
     Test,
     /// Install what the tests need.
     Setup,
-    /// Run rustfmt, clippy and ruff, and check that the embedded objects match their source.
+    /// Run rustfmt, clippy, ruff and mypy, and check that the embedded objects match their source.
     Lint,
-    /// Run all the end-to-end tests on this kernel.
+    /// Run all the end-to-end tests on this kernel. With `vm` first, run them on other kernels and processors, under QEMU.
     E2e {
         /// Passed to the test harness: a part of the names of the tests to run, for example.
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
@@ -35,10 +41,43 @@ enum Verb {
     Bench {
         /// The tracers to measure [default: all]
         tools: Vec<bench::Tool>,
+        /// The models to train.
+        #[arg(long = "model", value_parser = bench::MODELS, default_values = bench::MODELS)]
+        models: Vec<String>,
         /// The length of each measurement.
-        #[arg(long, default_value_t = 60)]
+        #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(10..))]
         seconds: u32,
     },
+    /// Fuzz the readers of recordings, of CPython's memory, of the job's output and of settings.
+    Fuzz {
+        /// The targets to run.
+        #[arg(value_parser = fuzz::TARGETS, default_values = fuzz::TARGETS)]
+        targets: Vec<String>,
+        /// The length of each run.
+        #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..100_000))]
+        minutes: u32,
+    },
+    /// Test on a real GPU, with stripped binaries. Run it as root.
+    GpuTest {
+        /// A Python that has PyTorch.
+        #[arg(long, default_value = "python3")]
+        python: PathBuf,
+        /// Only fill `target/gpu-test`, to be copied to a machine that has a GPU.
+        #[arg(long)]
+        pack: bool,
+    },
+    /// Check that the daemon's memory levels off over a long trace. Run it as root.
+    Soak {
+        /// Its length.
+        #[arg(long, default_value_t = 30)]
+        minutes: u32,
+    },
+    /// Measure the search for a holder in a job of 4 GiB and 5 million objects. Run it as root.
+    BenchHolder,
+    /// Measure how long a recording of 10,000 epochs and 100,000 stacks takes to open.
+    BenchReport,
+    /// Make the tarball, the .deb and the wheel in `target/dist`, and run the demo from each.
+    Dist,
     /// Compile the eBPF programs and the sampler into the objects that the binaries embed.
     BuildEmbedded,
 }
@@ -53,13 +92,23 @@ fn perform(verb: Verb) -> Result<()> {
             installing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
             lint::all()?;
             suite::unit()?;
-            suite::end_to_end(&["--skip".into(), "::repaired".into()])
+            suite::end_to_end(&["--skip", "cases::", "--skip", "::long::"].map(String::from))
         }
-        Verb::Bench { tools, seconds } => bench::run(&tools, seconds),
+        Verb::Bench { tools, models, seconds } => bench::run(&tools, &models, seconds),
+        Verb::Soak { minutes } => bench::soak(minutes),
+        Verb::BenchHolder => bench::holder(),
+        Verb::BenchReport => bench::report(),
+        Verb::GpuTest { python, pack } => gpu::test(&python, pack),
+        Verb::Fuzz { targets, minutes } => fuzz::run(&targets, minutes),
+        Verb::Dist => dist::dist(),
         Verb::Setup => tools::install_for_tests(),
         Verb::Lint => lint::all(),
         Verb::E2e { filters } => {
             tools::install_for_tests()?;
+            if filters.first().is_some_and(|word| word == "vm") {
+                return vm::test(&filters[1..]);
+            }
+            tools::install_for_long_tests()?;
             suite::end_to_end(&filters)
         }
         Verb::BuildEmbedded => embedded::build(),

@@ -8,6 +8,10 @@ use anyhow::{Context, Result, ensure};
 use crate::shell::{Run, cargo, command, is_root, target_dir};
 use crate::tools;
 
+/// One choice of packages for all tests, or their dependencies would be built twice, with other features.
+const TESTS: &str = "test --locked --workspace --features xtask/e2e \
+    --exclude leakline-fuzz --exclude tracer-ebpf --exclude tracer-sampler";
+
 pub(crate) fn build() -> Result<()> {
     cargo("build --locked --release").run()
 }
@@ -18,23 +22,31 @@ pub(crate) fn demo() -> Result<()> {
 }
 
 pub(crate) fn unit() -> Result<()> {
-    without_skips(&mut cargo("test --locked"))
+    without_skips(&mut cargo(&format!("{TESTS} --lib --bins --test cli")))
 }
 
 pub(crate) fn end_to_end(filters: &[String]) -> Result<()> {
+    // Only the tests are elevated, so that the build's files stay the user's.
+    let sudo = ["sudo", "--preserve-env=LEAKLINE_CACHE,LEAKLINE_BINARIES"].map(String::from);
+    // Most of them wait for epochs to pass, which would leave cores idle.
+    let threads = std::thread::available_parallelism().map_or(1, usize::from) * 3 / 2;
     build()?;
-    let mut tests = cargo("test --locked --package xtask --features e2e --test e2e");
-    if !is_root() {
-        // Only the tests are elevated, so that the build's files stay the user's.
-        let runner = "['sudo', '--preserve-env=LEAKLINE_CACHE,LEAKLINE_BINARIES']";
-        tests.args(["--config", &format!("target.'cfg(all())'.runner={runner}")]);
-    }
+    let mut tests = end_to_end_under(if is_root() { &[] } else { &sudo });
     tests.env("LEAKLINE_CACHE", tools::cache()?).env("LEAKLINE_BINARIES", target_dir().join("release"));
-    without_skips(tests.arg("--").args(filters))
+    without_skips(tests.env("RUST_TEST_THREADS", threads.to_string()).arg("--").args(filters))
+}
+
+/// `cargo test` for the end-to-end tests, which `runner` starts.
+pub(crate) fn end_to_end_under(runner: &[String]) -> Command {
+    let mut tests = cargo(&format!("{TESTS} --test e2e"));
+    if !runner.is_empty() {
+        tests.args(["--config", &format!("target.'cfg(all())'.runner={runner:?}")]);
+    }
+    tests
 }
 
 /// Runs `cargo test`, and fails as well if a test was ignored or none ran.
-fn without_skips(tests: &mut Command) -> Result<()> {
+pub(crate) fn without_skips(tests: &mut Command) -> Result<()> {
     let mut child = tests.stdout(Stdio::piped()).spawn().context("cannot start cargo")?;
     let (mut passed, mut ignored) = (0, 0);
     for line in BufReader::new(child.stdout.take().context("cargo has no output")?).split(b'\n') {

@@ -1,69 +1,52 @@
-//! `leakline mark` and `leakline detach`, which act on a trace that another command started.
+//! `leakline mark` and `leakline detach`.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+use leakline_proto::address::Address;
 use leakline_proto::v1;
-use tracer_host::process::stat;
+use tracer_host::process::lineage;
 
+use super::lookup::{Found, choose, choose_each, running};
 use crate::args::DaemonArgs;
-use crate::daemon::{self, Client, refused};
+use crate::daemon::refused;
 use crate::terminal::say;
 
-const MAX_ANCESTORS: usize = 256;
-
-pub(crate) async fn mark(daemon: &DaemonArgs, wanted: Option<&str>, label: String) -> Result<u8> {
-    let (mut client, trace) = find(daemon, wanted).await?;
-    client.mark_epoch(v1::MarkEpochRequest { id: trace.id, label }).await.map_err(refused)?;
+pub(crate) async fn mark(args: &DaemonArgs, wanted: Option<&str>, label: String) -> Result<u8> {
+    let running = running(args).await?;
+    let enclosing = enclosing(&running).map(|pid| pid.to_string());
+    let (mut daemon, v1::Trace { id, .. }) = choose(&running, wanted.or(enclosing.as_deref()))?;
+    daemon.client.mark_epoch(v1::MarkEpochRequest { id, label, source: 0 }).await.map_err(refused)?;
     Ok(0)
 }
 
-pub(crate) async fn detach(daemon: &DaemonArgs, wanted: &str) -> Result<u8> {
-    let (mut client, trace) = find(daemon, Some(wanted)).await?;
-    let trace = client.stop_trace(v1::StopTraceRequest { id: trace.id }).await.map_err(refused)?.into_inner();
-    say(format_args!("trace {} has ended, and pid {} runs on without probes", trace.id, trace.pid));
+pub(crate) async fn mark_for_parent(args: &DaemonArgs, label: String) -> Result<u8> {
+    let args = DaemonArgs {
+        connect: args.connect.iter().filter(|it| is_here(it)).cloned().collect(),
+        ..args.clone()
+    };
+    let (running, source) = (running(&args).await?, std::os::unix::process::parent_id());
+    let enclosing = enclosing(&running);
+    for (mut daemon, trace) in running.into_iter().filter(|(_, trace)| Some(trace.pid) == enclosing) {
+        let request = v1::MarkEpochRequest { id: trace.id, label: label.clone(), source };
+        daemon.client.mark_epoch(request).await.map_err(refused)?;
+    }
     Ok(0)
 }
 
-/// The user's running traces, over all daemons.
-pub(super) async fn running(daemon: &DaemonArgs) -> Result<Vec<(Client, v1::Trace)>> {
-    let mut running = Vec::new();
-    for mut client in daemon::all(daemon).await? {
-        // Another user's private daemon refuses, and one that is ending may not answer.
-        let traces = client
-            .list_traces(v1::ListTracesRequest {})
-            .await
-            .map(|reply| reply.into_inner().traces)
-            .unwrap_or_default();
-        running.extend(traces.into_iter().filter(|trace| trace.running).map(|trace| (client.clone(), trace)));
+pub(crate) async fn detach(args: &DaemonArgs, wanted: &[String]) -> Result<u8> {
+    for (mut daemon, v1::Trace { id, pid, .. }) in choose_each(&running(args).await?, wanted)? {
+        daemon.client.stop_trace(v1::StopTraceRequest { id: id.clone() }).await.map_err(refused)?;
+        say(format_args!("trace {id} has ended, and pid {pid} runs on without probes"));
     }
-    Ok(running)
+    Ok(0)
 }
 
-/// The running trace with this id or PID; else that of the calling job; else the only one.
-async fn find(daemon: &DaemonArgs, wanted: Option<&str>) -> Result<(Client, v1::Trace)> {
-    let mut running = running(daemon).await?;
-    let listing: String = running
-        .iter()
-        .map(|(_, trace)| format!("\n  {}  pid {}  {}", trace.id, trace.pid, trace.command.join(" ")))
-        .collect();
-    if running.is_empty() {
-        bail!("no trace of yours is running. Start one with `leakline attach PID` or `leakline run`");
-    }
-    let enclosing =
-        ancestors().find(|&pid| running.iter().any(|(_, trace)| trace.pid == pid)).map(|pid| pid.to_string());
-    if let Some(wanted) = wanted.or(enclosing.as_deref()) {
-        running.retain(|(_, trace)| trace.id == wanted || trace.pid.to_string() == wanted);
-    }
-    match running.len() {
-        0 => bail!(
-            "no running trace has the id or PID {}. Choose one of these:{listing}",
-            wanted.unwrap_or_default()
-        ),
-        1 => Ok(running.remove(0)),
-        _ => bail!("several traces are running. Name one by its id (`mark` takes --trace):{listing}"),
-    }
+/// Whether a daemon is known to be this machine's. `run` sets the variable, and takes no other.
+fn is_here(address: &Address) -> bool {
+    !address.is_tcp() || std::env::var_os("LEAKLINE_PROGRAM").is_some()
 }
 
-fn ancestors() -> impl Iterator<Item = u32> {
-    let parent = |&pid: &u32| Some(stat(pid)?.ppid as u32);
-    std::iter::successors(Some(std::process::id()), parent).take(MAX_ANCESTORS)
+/// The root of the innermost trace that this process is in.
+fn enclosing(traces: &[Found]) -> Option<u32> {
+    lineage(std::process::id())
+        .find(|&pid| traces.iter().any(|(daemon, trace)| trace.pid == pid && is_here(&daemon.address)))
 }

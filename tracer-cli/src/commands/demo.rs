@@ -2,11 +2,11 @@
 
 use std::process::Stdio;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 
-use super::attach::attach_into;
+use super::attach::attach;
 use crate::args::{AttachArgs, ClockArgs, DaemonArgs, OutputArgs, TraceArgs};
 use crate::recorder::Output;
 use crate::terminal::say;
@@ -14,7 +14,11 @@ use crate::terminal::say;
 const EPOCH_LINE: &str = r"^epoch \d+";
 const EPOCHS: u64 = 6;
 
-pub(crate) async fn demo(daemon: &DaemonArgs, output: OutputArgs) -> Result<u8> {
+pub(crate) async fn demo(daemon: &DaemonArgs, mut output: OutputArgs) -> Result<u8> {
+    ensure!(
+        daemon.connect.len() < 2 && daemon.connect.iter().all(|address| !address.is_tcp()),
+        "the demo's trainer runs on this machine. Leave out --connect, or give a Unix socket"
+    );
     let mut command = Command::new(std::env::current_exe()?);
     command.arg("demo-trainer").stdout(Stdio::piped()).process_group(0).kill_on_drop(true);
     let mut trainer = command.spawn().context("cannot start the built-in trainer")?;
@@ -27,16 +31,11 @@ pub(crate) async fn demo(daemon: &DaemonArgs, output: OutputArgs) -> Result<u8> 
     say(format_args!(
         "a small trainer is running. This is: leakline attach {pid} --epoch-regex '{EPOCH_LINE}' --epochs {EPOCHS}"
     ));
-    let recording = match &output.output {
-        Some(path) => Output::for_recording(Some(path), output.force, pid),
-        None => Output::fresh(&std::env::temp_dir(), pid),
-    };
+    if output.output.is_none() {
+        output.output = Some(Output::temporary(pid)?.path.clone());
+    }
     let clock = ClockArgs { epoch_regex: Some(EPOCH_LINE.into()), ..ClockArgs::default() };
-    let args = AttachArgs {
-        pid,
-        epochs: Some(EPOCHS),
-        duration: None,
-        trace: TraceArgs { output, clock, ..TraceArgs::default() },
-    };
-    attach_into(daemon, &args, recording?).await
+    let trace = TraceArgs { output, clock, ..TraceArgs::default() };
+    attach(daemon, &AttachArgs { pids: vec![pid], epochs: Some(EPOCHS), trace, ..AttachArgs::default() })
+        .await
 }

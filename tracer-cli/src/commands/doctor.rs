@@ -1,30 +1,62 @@
 //! `leakline doctor`.
 
-use anyhow::Result;
-use leakline_proto::v1::{Check, DiagnoseRequest};
+use anyhow::{Result, ensure};
+use futures_util::future::join_all;
+use leakline_proto::v1::{Check, DiagnoseRequest, DiagnoseResponse};
 
 use crate::FAILED;
 use crate::args::DaemonArgs;
 use crate::daemon::{Daemon, Sudo, refused};
 use crate::terminal::{emit, plain};
 
-pub(crate) async fn doctor(daemon: &DaemonArgs) -> Result<u8> {
-    let checks =
-        diagnose(daemon).await.unwrap_or_else(|error| vec![daemon_check(false, format!("{error:#}"))]);
-    let passed = checks.iter().all(|check| check.passed);
-    let line = |check: &Check| {
-        plain(&format!("{:5} {:11} {}", if check.passed { "ok" } else { "FAIL" }, check.name, check.detail))
-            + "\n"
+pub(crate) async fn doctor(args: &DaemonArgs, pid: Option<u32>) -> Result<u8> {
+    if let Some(pid) = pid {
+        ensure!(args.connect.len() <= 1, "a PID is one machine's. Give one daemon");
+        super::attach::expect_here(args, pid)?;
+        let diagnosis = diagnose(Daemon::get(args, Sudo::Asking).await, pid).await?;
+        ensure!(
+            diagnosis.pid == pid,
+            "the daemon is too old to look at a job. Upgrade it, or leave out the PID"
+        );
+        return show(Ok(diagnosis));
+    }
+    if args.connect.len() < 2 {
+        return show(diagnose(Daemon::get(args, Sudo::Asking).await, 0).await);
+    }
+    let each = async |address| diagnose(Daemon::at(address, args).await, 0).await;
+    let mut status = 0;
+    for (address, checks) in args.connect.iter().zip(join_all(args.connect.iter().map(each)).await) {
+        emit(&mut std::io::stdout(), format!("== {address}\n"))?;
+        status = status.max(show(checks)?);
+    }
+    Ok(status)
+}
+
+fn show(diagnosis: Result<DiagnoseResponse>) -> Result<u8> {
+    let has_answered = diagnosis.is_ok();
+    let failure = |error| DiagnoseResponse {
+        checks: vec![daemon_check(false, format!("{error:#}"))],
+        ..Default::default()
     };
+    let DiagnoseResponse { checks, unseen, pid } = diagnosis.unwrap_or_else(failure);
+    let passed = checks.iter().all(|check| check.passed);
+    let line = |state: &str, name: &str, detail: &str| plain(&format!("{state:5} {name:11} {detail}")) + "\n";
+    let mut text: String = checks
+        .iter()
+        .map(|check| line(if check.passed { "ok" } else { "FAIL" }, &check.name, &check.detail))
+        .collect();
+    text.extend(unseen.iter().map(|what| line("note", "unseen", what)));
+    if pid != 0 && passed && unseen.is_empty() {
+        text += &line("ok", "job", &format!("nothing in pid {pid} is known to be hidden from the probes"));
+    }
     let conclusion = if passed {
         "This machine can trace."
+    } else if !has_answered {
+        "Nothing can be traced until a daemon answers."
     } else {
         "Kernel probes are not available. `leakline run` names the line without them; `attach` shows only what grows."
     };
-    emit(
-        &mut std::io::stdout(),
-        &format!("{}\n{conclusion}\n", checks.iter().map(line).collect::<String>()),
-    )?;
+    emit(&mut std::io::stdout(), format!("{text}\n{conclusion}\n"))?;
     Ok(if passed { 0 } else { FAILED })
 }
 
@@ -32,13 +64,15 @@ fn daemon_check(passed: bool, detail: String) -> Check {
     Check { name: "daemon".into(), passed, detail }
 }
 
-async fn diagnose(args: &DaemonArgs) -> Result<Vec<Check>> {
-    let mut daemon = Daemon::get(args, Sudo::Asking).await?;
+async fn diagnose(daemon: Result<Daemon>, pid: u32) -> Result<DiagnoseResponse> {
+    let mut daemon = daemon?;
     let found = daemon_check(
         true,
         if daemon.is_private() { "a private one was started" } else { "a running one answers" }.into(),
     );
-    let reply = daemon.client.diagnose(DiagnoseRequest {}).await;
+    let reply = daemon.client.diagnose(DiagnoseRequest { pid }).await;
     daemon.close().await;
-    Ok([vec![found], reply.map_err(refused)?.into_inner().checks].concat())
+    let mut diagnosis = reply.map_err(refused)?.into_inner();
+    diagnosis.checks.insert(0, found);
+    Ok(diagnosis)
 }

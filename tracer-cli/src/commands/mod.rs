@@ -1,10 +1,18 @@
 //! The commands. Each joins a source to a view and returns the exit status.
 
 pub(crate) mod attach;
+pub(crate) mod certs;
+pub(crate) mod check;
 pub(crate) mod control;
 pub(crate) mod demo;
 pub(crate) mod demo_trainer;
+pub(crate) mod diff;
 pub(crate) mod doctor;
+mod lookup;
+pub(crate) mod manual;
 pub(crate) mod ps;
+pub(crate) mod rejoin;
 pub(crate) mod report;
 pub(crate) mod run;
+pub(crate) mod snapshot;
+pub(crate) mod top;

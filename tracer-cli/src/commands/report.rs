@@ -1,115 +1,106 @@
-//! `leakline report`: replays a recording through the same code as a live trace.
+//! `leakline report`.
 
-use std::fs::File;
-use std::io::{BufReader, Write};
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::io::{IsTerminal, Write};
 
-use anyhow::{Result, anyhow, bail, ensure};
-use leakline_proto::convert;
-use leakline_proto::recording::{ReadError, Reader};
-use tracer_core::model::Update;
-use tracer_core::report::Report;
+use anyhow::{Context, Result, anyhow, ensure};
+use tracer_core::picture;
+use tracer_core::report::{Part, Report};
 use tracer_core::suspect::Suspects;
-use tracer_core::timeline::Timeline;
+use tracer_core::units::plural;
 
-use crate::args::{Format, ReportArgs};
+use crate::args::{Format, ReportArgs, ReportFormat};
 use crate::recorder::Output;
+use crate::replay::replay;
 use crate::terminal::{emit, say};
-use crate::views::{self, jsonl};
+use crate::views::export::{csv, flame, pprof};
+use crate::views::sheet::{Sheet, leading_measure};
+use crate::views::{self, html, jsonl};
+use crate::{files, nodes};
 
 pub(crate) fn report(args: &ReportArgs) -> Result<u8> {
-    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    let overwrites_input = args
-        .output
-        .as_deref()
-        .and_then(identity)
-        .is_some_and(|output| Some(output) == identity(&args.recording));
+    let overwrites_input =
+        args.output.iter().any(|path| args.recordings.iter().any(|it| files::are_same(path, it)));
     ensure!(!overwrites_input, "-o names the recording itself. Choose another file for the report");
+    let is_file = matches!(args.format, ReportFormat::Html | ReportFormat::Flame | ReportFormat::Pprof);
+    ensure!(
+        !is_file || args.output.is_some() || !std::io::stdout().is_terminal(),
+        "this format is not for a terminal. Name a file with -o"
+    );
+    ensure!(
+        args.epochs.is_none() || args.format != ReportFormat::Jsonl,
+        "--format jsonl replays the whole stream. With --epochs, use json or csv"
+    );
     let mut output = args.output.clone().map(|path| Output::reserve(path, args.force)).transpose()?;
-
-    let (mut text, mut suspects) = (String::new(), Suspects::default());
-    let (timeline, problem) = replay(&args.recording, |update, timeline| {
-        if args.format == Format::Jsonl {
-            text.extend(jsonl::line(update, timeline, &args.recording));
-            text.extend(suspects.look(timeline).map(|suspect| jsonl::typed(&jsonl::Line::Suspect(&suspect))));
-        }
-    })?;
-    if let Some(problem) = problem {
-        let shown = args.recording.display();
-        say(format_args!(
-            "{shown}: {problem}. The report covers what comes before; if this is a copy, copy it again."
-        ));
-    }
-    text += &views::render(&Report::of(&timeline), args.format, args.stacks);
+    let mut stream = String::new();
+    let (report, sheets) = read(args, &mut stream)?;
+    let bytes = render(&report, &sheets, args, stream)?;
     let out: &mut dyn Write = match &mut output {
         Some(output) => output.begin()?,
         None => &mut std::io::stdout(),
     };
-    emit(out, &text)?;
+    emit(out, bytes)?;
     Ok(0)
 }
 
-/// Reads as much of a recording as is sound, and gives the problem if that is not all.
-fn replay(path: &Path, mut each: impl FnMut(&Update, &Timeline)) -> Result<(Timeline, Option<String>)> {
-    let shown = path.display();
-    let file = File::open(path).map_err(|error| {
-        anyhow!("cannot open {shown}: {error}. Give the path that `attach` or `run` printed")
-    })?;
-    let mut timeline = Timeline::default();
-    let read = Reader::new(BufReader::new(file)).and_then(|mut reader| {
-        loop {
-            let start = reader.position();
-            let Some(message) = reader.read()? else { return Ok(()) };
-            let Some(update) = convert::decode(message).map_err(|_| ReadError::Damaged(start))? else {
-                continue;
-            };
-            if matches!(update, Update::Snapshot(_)) == timeline.has_begun() {
-                return Err(ReadError::Damaged(start));
+/// One report, and a sheet for each recording. The lines of `--format jsonl` go to `stream`.
+fn read(args: &ReportArgs, stream: &mut String) -> Result<(Report, Vec<Sheet>)> {
+    let (mut parts, mut sheets, has_nodes) = (Vec::new(), Vec::new(), args.recordings.len() > 1);
+    for (index, path) in args.recordings.iter().enumerate() {
+        let is_repeated = args.recordings[..index].iter().any(|earlier| files::are_same(path, earlier));
+        ensure!(!is_repeated, "{} is given twice. Give one recording for each node", path.display());
+        let mut suspects = Suspects::default();
+        let mut timeline = replay(path, |update, timeline| {
+            if args.format == ReportFormat::Jsonl {
+                let node = has_nodes.then_some(timeline.snapshot().host.as_str());
+                *stream += &jsonl::lines(update, suspects.look(timeline).as_ref(), timeline, path, node);
             }
-            timeline.apply(&update);
-            each(&update, &timeline);
+        })?;
+        if let Some(epochs) = args.epochs.clone() {
+            timeline.narrow(epochs).map_err(|count| {
+                anyhow!(
+                    "{} has only {}. Give --epochs within them",
+                    path.display(),
+                    plural(count as u64, "epoch")
+                )
+            })?;
         }
-    });
-    let problem = match read {
-        Ok(()) if timeline.ending().is_some() => return Ok((timeline, None)),
-        Ok(()) => "it is cut short, or its trace is still running".to_owned(),
-        Err(error @ (ReadError::Cut(_) | ReadError::Damaged(_))) => error.to_string(),
-        Err(error @ ReadError::Io(_)) if timeline.has_begun() => error.to_string(),
-        Err(ReadError::Io(error)) => {
-            bail!("cannot read {shown}: {error}. Give the path that `attach` or `run` printed")
-        }
-        Err(error) => bail!("cannot read {shown}: {error}"),
-    };
+        let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        let report = if args.format.is_drawn() {
+            let (report, picture) = picture::draw(&timeline);
+            sheets.push(Sheet { node: None, timeline, picture });
+            report
+        } else {
+            Report::of(&timeline)
+        };
+        parts.push(Part { name, report: Some(report), dropped_out: None });
+    }
+    let report = if has_nodes { nodes::join(parts) } else { parts.pop().and_then(|part| part.report) };
+    let report = report.context("no recording was given")?;
     ensure!(
-        timeline.has_begun(),
-        "nothing can be read from {shown}: {problem}. If it is a copy, copy it again; else trace the job again"
+        args.epochs.is_none() || report.nodes.iter().all(|node| node.clock == Some(report.clock)),
+        "these nodes count different epochs, so one range does not fit all. Report on one at a time"
     );
-    Ok((timeline, Some(problem)))
+    sheets.iter_mut().zip(&report.nodes).for_each(|(sheet, node)| sheet.node = Some(node.name.clone()));
+    Ok((report, sheets))
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_recording_cut_at_any_byte_keeps_what_came_before() {
-        let whole = include_bytes!("../../../fixtures/recordings/v1.leakline");
-        let (file, mut most) = (tempfile::NamedTempFile::new().unwrap(), None);
-        file.as_file().write_all(whole).unwrap();
-        for length in (0..=whole.len() as u64).rev() {
-            file.as_file().set_len(length).unwrap();
-            let mut count = 0;
-            match replay(file.path(), |_, _| count += 1) {
-                Ok((timeline, problem)) => {
-                    assert_eq!(problem.is_none(), length == whole.len() as u64);
-                    if most.replace(count).is_none_or(|most| most != count) {
-                        assert!(views::render(&Report::of(&timeline), Format::Text, false).contains("pid"));
-                    }
-                }
-                Err(error) => assert!(count == 0 && error.to_string().contains("copy it again"), "{error}"),
-            }
-        }
-        assert_eq!(most, Some(1));
+fn render(report: &Report, sheets: &[Sheet], args: &ReportArgs, stream: String) -> Result<Vec<u8>> {
+    let (measure, whole) = (args.measure.unwrap_or_else(|| leading_measure(report)), args.stacks);
+    let is_profile = matches!(args.format, ReportFormat::Flame | ReportFormat::Folded | ReportFormat::Pprof);
+    if is_profile && report.growth.get(&measure).is_none_or(|total| total.gained == 0) {
+        say(format_args!(
+            "no stack has gained anything in the measure `{}`, so the profile is empty",
+            measure.name()
+        ));
     }
+    Ok(match args.format {
+        ReportFormat::Text => views::render(report, Format::Text, whole).into(),
+        ReportFormat::Json => views::render(report, Format::Json, whole).into(),
+        ReportFormat::Jsonl => (stream + &views::render(report, Format::Jsonl, whole)).into(),
+        ReportFormat::Html => html::render(report, sheets, measure, whole).into(),
+        ReportFormat::Flame => flame::svg(report, sheets, measure, whole)?,
+        ReportFormat::Folded => flame::folded(sheets, measure, whole).into(),
+        ReportFormat::Pprof => pprof::render(report, sheets, measure)?,
+        ReportFormat::Csv => csv::render(sheets)?,
+    })
 }

@@ -1,6 +1,6 @@
 //! `leakline run`. The command is this process's child, with its user, terminal and environment.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, Read};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use leakline_proto::address::Address;
+use leakline_proto::v1;
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
@@ -17,12 +18,14 @@ use signal_hook::iterator::exfiltrator::WithOrigin;
 use tokio::process::{Child, Command};
 use tokio::sync::mpsc;
 
-use crate::args::{DaemonArgs, RunArgs};
+use crate::args::{DaemonArgs, RunArgs, TraceArgs};
 use crate::daemon::{Daemon, Sudo, unique_address};
+use crate::nodes::Node;
 use crate::recorder::Output;
 use crate::sampler::Sampler;
-use crate::session::{self, Results, Session};
-use crate::terminal::say;
+use crate::session::{self, Audience, Session};
+use crate::sudo::Environment;
+use crate::terminal::{Results, say};
 use crate::watchdog;
 
 const FORWARDED: [i32; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
@@ -32,21 +35,55 @@ const LAST_UPDATES: Duration = Duration::from_secs(120);
 const NOT_FOUND: u8 = 127;
 const CANNOT_RUN: u8 = 126;
 
+/// A command, and how to trace it.
+pub(super) struct Job<'a> {
+    pub(super) command: &'a [OsString],
+    pub(super) environment: Environment,
+    pub(super) no_sampler: bool,
+    pub(super) trace: &'a TraceArgs,
+}
+
 pub(crate) async fn run(daemon: &DaemonArgs, args: &RunArgs) -> Result<u8> {
+    let environment = std::env::vars_os().collect();
+    let job = Job { command: &args.command, environment, no_sampler: args.no_sampler, trace: &args.trace };
+    let report = async |session: Session| {
+        if let Err(error) = session.finish().await {
+            say(format_args!("{error:#}"));
+        }
+    };
+    traced(&job, daemon, Daemon::get(daemon, Sudo::Silently), report).await
+}
+
+/// Runs a job to its end, and gives its status as a shell would. `conclude` gets its trace, if it has one.
+pub(super) async fn traced(
+    args: &Job<'_>,
+    daemons: &DaemonArgs,
+    daemon: impl Future<Output = Result<Daemon>>,
+    conclude: impl AsyncFnOnce(Session),
+) -> Result<u8> {
     // The child waits at the gate until its probes are in place. Closing the gate, by any means, lets it go.
     let address = unique_address("leakline/gate/");
     let gate = UnixListener::bind_addr(&address.socket()?)?;
-    let mut command = Command::new(std::env::current_exe()?);
-    command.args(["launch", &address.to_string(), "--"]).args(&args.command);
-    if std::env::var_os("PYTHONUNBUFFERED").is_none_or(|value| value.is_empty()) {
+    // The link serves even where this program's folder is closed to the user.
+    let mut command = Command::new("/proc/self/exe");
+    command
+        .args(["launch", &address.to_string(), "--"])
+        .args(args.command)
+        .env_clear()
+        .envs(&args.environment);
+    if args.environment.get(OsStr::new("PYTHONUNBUFFERED")).is_none_or(|value| value.is_empty()) {
         command.env("PYTHONUNBUFFERED", "1");
     }
-    let sampler = (!args.no_sampler).then(Sampler::prepare).and_then(|sampler| {
+    // With these, the job's own marks find their way.
+    command.envs(std::env::current_exe().map(|program| ("LEAKLINE_PROGRAM", program)));
+    command.envs(daemons.connect.first().map(|address| ("LEAKLINE_CONNECT", address.to_string())));
+    command.envs(daemons.credentials.iter().map(|folder| ("LEAKLINE_CREDENTIALS", folder)));
+    let sampler = (!args.no_sampler).then(|| Sampler::prepare(&args.environment)).and_then(|sampler| {
         sampler
             .inspect_err(|error| say(format_args!("{error:#}. The heap is left to the kernel's probes.")))
             .ok()
     });
-    command.envs(sampler.iter().flat_map(Sampler::environment));
+    command.envs(sampler.iter().flat_map(|sampler| sampler.environment(&args.environment)));
     // Spawned before any handler is set, so that it inherits the signals that are ignored, as under nohup.
     let mut child = command.spawn().context("cannot start the command")?;
     let pid = child.id().unwrap_or(0);
@@ -54,7 +91,7 @@ pub(crate) async fn run(daemon: &DaemonArgs, args: &RunArgs) -> Result<u8> {
     watchdog::start(pid, &args.trace.alarm);
 
     let trace = async {
-        let session = start(daemon, args, pid, sampler.as_ref()).await;
+        let session = start(args, daemons, daemon, pid, sampler.as_ref()).await;
         drop(gate);
         session.inspect_err(|error| say(format_args!("{error:#}. The command runs without tracing."))).ok()
     };
@@ -71,27 +108,40 @@ pub(crate) async fn run(daemon: &DaemonArgs, args: &RunArgs) -> Result<u8> {
     if ended_first.is_some() {
         let _ = tokio::time::timeout(LAST_UPDATES, session.follow()).await;
     }
-    if let Err(error) = session.finish().await {
-        say(format_args!("{error:#}"));
-    }
+    conclude(session).await;
     Ok(exit_code(match ended_first {
         Some(status) => status?,
         None => job.await?,
     }))
 }
 
-async fn start(daemon: &DaemonArgs, args: &RunArgs, pid: u32, sampler: Option<&Sampler>) -> Result<Session> {
-    let output = &args.trace.output;
-    let recording = Output::for_recording(output.output.as_deref(), output.force, pid).or_else(|error| {
-        say(format_args!("{error:#}. This run is recorded under another name."));
-        Output::for_recording(None, false, pid)
-    })?;
-    let mut request = session::request(pid, &args.trace)?;
+async fn start(
+    args: &Job<'_>,
+    daemons: &DaemonArgs,
+    daemon: impl Future<Output = Result<Daemon>>,
+    pid: u32,
+    sampler: Option<&Sampler>,
+) -> Result<Session> {
+    let (output, node) = (&args.trace.output, Node::here());
+    let recording =
+        Output::for_recording(output.output.as_deref(), output.force, pid, &node).or_else(|error| {
+            say(format_args!("{error:#}. This run is recorded under another name."));
+            Output::for_recording(None, false, pid, &node)
+        })?;
+    let mut request = session::request(pid, args.trace)?;
     request.sampler_ring = sampler.map(Sampler::descriptor);
     request.command =
         args.command.iter().take(64).map(|word| word.to_string_lossy().chars().take(512).collect()).collect();
-    Session::start(Daemon::get(daemon, Sudo::Silently).await?, request, recording, output, Results::Stderr)
-        .await
+    let daemon = daemon.await?;
+    let origin = || v1::Origin { machine: tracer_host::process::machine(), pid: std::process::id() };
+    request.origin = daemon.address.is_tcp().then(origin);
+    let started = session::start(daemon, request).await?;
+    Session::open(
+        started,
+        Some(recording),
+        Audience { output, results: Results::Stderr, node: &node, daemons },
+    )
+    .await
 }
 
 /// The signals that the child has not had already.

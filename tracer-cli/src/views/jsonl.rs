@@ -4,13 +4,26 @@ use std::path::Path;
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use tracer_core::model::{Delta, Member, Update};
-use tracer_core::report::{FrameView, Report, SCHEMA};
+use tracer_core::model::{Delta, Member, Outcome, Search, SizeClass, Update};
+use tracer_core::report::{FrameView, HolderView, Report, SCHEMA};
 use tracer_core::suspect::Suspect;
 use tracer_core::timeline::Timeline;
 
-/// The line for an update that `timeline` has taken in, if it gets one.
-pub(crate) fn line(update: &Update, timeline: &Timeline, recording: &Path) -> Option<String> {
+use super::gate::Checked;
+
+/// The lines for an update that `timeline` has taken in, and for the suspect that came of it.
+pub(crate) fn lines(
+    update: &Update,
+    suspect: Option<&Suspect>,
+    timeline: &Timeline,
+    recording: &Path,
+    node: Option<&str>,
+) -> String {
+    let suspect = suspect.map(|suspect| typed(&Line::Suspect(suspect)));
+    line(update, timeline, recording).into_iter().chain(suspect).map(|line| on_node(line, node)).collect()
+}
+
+fn line(update: &Update, timeline: &Timeline, recording: &Path) -> Option<String> {
     let value = match update {
         Update::Snapshot(snapshot) => json!({
             "type": "start", "schema": SCHEMA, "trace": snapshot.trace, "pid": snapshot.pid, "command": snapshot.command,
@@ -19,13 +32,20 @@ pub(crate) fn line(update: &Update, timeline: &Timeline, recording: &Path) -> Op
         Update::Epoch(epoch) => json!({
             "type": if epoch.index == 0 { "partial" } else { "epoch" }, "index": epoch.index, "label": epoch.label, "clock": epoch.clock,
             "seconds": epoch.seconds, "host_bytes": epoch.span.footprint.host_bytes, "peak_bytes": epoch.span.footprint.peak_bytes,
-            "causes": epoch.span.footprint.causes, "step": epoch.span.step.map(|step| step.count), "lost_events": epoch.span.counters.lost_events,
+            "devices": epoch.span.devices, "causes": epoch.span.footprint.causes, "step": epoch.span.step.map(|step| step.count), "lost_events": epoch.span.counters.lost_events,
             "deltas": epoch.span.deltas.iter().filter(|change| !change.pool.is_clue()).map(|change| delta(change, timeline)).collect::<Vec<_>>(),
         }),
         Update::Notice(notice) => json!({"type": "notice", "code": notice.code, "message": notice.message}),
         Update::Member(member) => return Some(typed(&Line::Process(member))),
         Update::Killed(pid) => return Some(typed(&Line::Killed(&timeline.member(*pid)))),
-        Update::Names(..) | Update::Tick(_) | Update::End(_) => return None,
+        Update::Refused(refusal) => json!({
+            "type": "out_of_memory", "pid": refusal.pid, "memory": refusal.memory, "device": refusal.device, "bytes": refusal.bytes,
+            "site": timeline.site(refusal.stack).map(FrameView::from),
+        }),
+        Update::Search(Search { pid, stack, outcome: Outcome::Held(holder), .. }) => json!({
+            "type": "holder", "site": timeline.site(*stack).map(FrameView::from), "holder": HolderView::of(*pid, holder),
+        }),
+        Update::Search(_) | Update::Names(..) | Update::Tick(_) | Update::End(_) => return None,
     };
     Some(format!("{value}\n"))
 }
@@ -34,7 +54,8 @@ fn delta(delta: &Delta, timeline: &Timeline) -> Value {
     json!({
         "pid": delta.pid, "stack": delta.stack.0, "memory": delta.pool.memory(), "pool": delta.pool,
         "bytes": delta.amount.bytes, "blocks": delta.amount.blocks, "replaced": delta.amount.replaced,
-        "sampled": delta.sampled, "site": timeline.site(delta.stack).map(FrameView::from),
+        "sampled": delta.sampled, "estimated": delta.class != SizeClass::NONE,
+        "device": timeline.device(delta.stack), "site": timeline.site(delta.stack).map(FrameView::from),
     })
 }
 
@@ -46,8 +67,18 @@ pub(crate) enum Line<'a> {
     Killed(&'a Member),
     Suspect(&'a Suspect),
     Report(&'a Report),
+    #[serde(rename = "report")]
+    Checked(&'a Checked<'a>),
 }
 
 pub(crate) fn typed(line: &Line<'_>) -> String {
     serde_json::to_string(line).unwrap_or_default() + "\n"
+}
+
+/// Adds `node` to a line, where the job has several.
+fn on_node(line: String, node: Option<&str>) -> String {
+    match node.zip(line.strip_prefix('{')) {
+        Some((node, fields)) => format!("{{\"node\":{},{fields}", json!(node)),
+        None => line,
+    }
 }

@@ -8,24 +8,25 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use leakline_proto::v1::{StartTraceRequest, start_trace_request};
-use tracer_core::model::{Clock, Epoch, Memory, Update};
+use tracer_core::model::{Clock, Epoch, Memory, Outcome, Search, Update};
 use tracer_core::report::FrameView;
 use tracer_core::suspect::Suspect;
 use tracer_core::timeline::Timeline;
 use tracer_core::units::{bytes, change, count, duration};
 
 use super::frames;
+use super::holder;
 use super::text::words::{clock_name, memory_name};
 use crate::args::{Format, OutputArgs};
-use crate::session::Results;
-use crate::terminal::say;
+use crate::terminal::{Results, say};
 
 /// A site that gains less than this in an epoch is not worth a mention.
 const NOTABLE_BYTES: i64 = 64 << 10;
 
 pub(crate) struct Live {
     progress: ProgressBar,
-    pid: u32,
+    /// What goes before each line, where the job has several nodes.
+    prefix: String,
     plan: String,
     wanted_epochs: u64,
     /// Whether stderr is for people, rather than for JSON.
@@ -40,17 +41,25 @@ pub(crate) struct Live {
 }
 
 impl Live {
-    pub(crate) fn new(request: &StartTraceRequest, args: &OutputArgs, results: Results) -> Self {
+    /// `request` is `None` for a trace that another client has started.
+    pub(crate) fn new(
+        request: Option<&StartTraceRequest>,
+        args: &OutputArgs,
+        results: Results,
+        node: Option<&str>,
+    ) -> Self {
         use start_trace_request::Clock as Asked;
 
         let chatty = results == Results::Stdout || args.format == Format::Text;
-        let spins = results == Results::Stdout && !args.quiet && args.format != Format::Jsonl;
+        let spins =
+            results == Results::Stdout && !args.quiet && args.format != Format::Jsonl && node.is_none();
         let progress = if spins { ProgressBar::new_spinner() } else { ProgressBar::hidden() };
         progress.set_style(
             ProgressStyle::with_template("{spinner} {elapsed}  {wide_msg}")
                 .unwrap_or(ProgressStyle::default_spinner()),
         );
-        let plan = match &request.clock {
+        let plan = match request.and_then(|request| request.clock.as_ref()) {
+            None if request.is_none() => "it is shown from its start".into(),
             None => "epochs are 2 s each, until the job's own are found".into(),
             Some(Asked::OutputRegex(regex)) => format!("epochs start at lines that match /{regex}/"),
             Some(Asked::Log(log)) => format!("epochs start at lines of {}", log.path),
@@ -59,28 +68,28 @@ impl Live {
         };
         Self {
             progress,
-            pid: request.pid,
+            prefix: node.map(|node| format!("{node}: ")).unwrap_or_default(),
             plan,
-            wanted_epochs: request.epochs,
+            wanted_epochs: request.map_or(0, |request| request.epochs),
             chatty,
             says_path: args.format == Format::Json,
             per_epoch: chatty && !args.quiet,
-            detected: request.clock.is_none().then_some(Clock::Interval),
+            detected: request.is_none_or(|request| request.clock.is_none()).then_some(Clock::Interval),
             epochs: 0,
             host_bytes: 0,
         }
     }
 
     pub(crate) fn warn(&self, message: impl Display) {
-        self.progress.suspend(|| say(message));
+        self.progress.suspend(|| say(format_args!("{}{message}", self.prefix)));
     }
 
-    pub(crate) fn begin(&mut self, id: &str, recording: &Path) {
+    pub(crate) fn begin(&mut self, id: &str, pid: u32, recording: Option<&Path>) {
         if self.chatty {
-            say(format_args!("trace {id} of pid {}; {}", self.pid, self.plan));
+            self.warn(format_args!("trace {id} of pid {pid}; {}", self.plan));
         }
-        if self.chatty || self.says_path {
-            say(format_args!("recording to {}", recording.display()));
+        if let Some(recording) = recording.filter(|_| self.chatty || self.says_path) {
+            self.warn(format_args!("recording to {}", recording.display()));
         }
         self.progress.set_message("waiting for an epoch to end; Ctrl-C stops and reports");
         if !self.progress.is_hidden() {
@@ -94,6 +103,19 @@ impl Live {
             Update::Notice(notice) if self.chatty => self.warn(&notice.message),
             Update::Killed(pid) if self.chatty => {
                 self.warn(format_args!("the kernel has killed pid {pid} for memory"))
+            }
+            Update::Refused(refusal) if self.chatty => {
+                self.warn(format_args!("pid {} has run out of {}", refusal.pid, memory_name(refusal.memory)))
+            }
+            // Later ones only bring its figures up to date.
+            Update::Search(Search { stack, outcome: Outcome::Held(holder), .. })
+                if self.chatty && holder.items_per_epoch.is_none() =>
+            {
+                let site = timeline.site(*stack).map_or("a site".into(), |site| frames::place(&site.into()));
+                self.warn(format_args!(
+                    "what {site} allocates is held by {}",
+                    holder::describe(&holder.variable, None)
+                ))
             }
             Update::Epoch(epoch) => {
                 if self.chatty && self.detected.is_some_and(|clock| clock != epoch.clock) {
@@ -133,11 +155,15 @@ impl Live {
     }
 
     fn epoch_line(&self, epoch: &Epoch, timeline: &Timeline) -> String {
-        let (mut by_site, mut in_ram, mut on_device) = (BTreeMap::<String, i64>::new(), 0i64, None::<i64>);
+        let (mut by_site, mut in_ram) = (BTreeMap::<String, i64>::new(), 0i64);
+        let mut apart = BTreeMap::<&str, i64>::new();
         for delta in epoch.span.deltas.iter().filter(|delta| !delta.pool.is_clue()) {
             let growth = delta.amount.growth();
-            let sum =
-                if delta.pool.memory() == Memory::Device { on_device.get_or_insert(0) } else { &mut in_ram };
+            let sum = match delta.pool.memory() {
+                Memory::Device => apart.entry("GPU").or_default(),
+                Memory::Pinned => apart.entry("pinned").or_default(),
+                Memory::Host | Memory::Shared => &mut in_ram,
+            };
             *sum = sum.saturating_add(growth);
             if let Some(site) = timeline.site(delta.stack) {
                 let sum = by_site.entry(frames::place(&FrameView::from(site))).or_default();
@@ -157,19 +183,22 @@ impl Live {
             bytes(host),
             format!("({})", change(host.saturating_sub(self.host_bytes as i64))),
             change(in_ram),
-            on_device.map(|growth| format!("  GPU {}", change(growth))).unwrap_or_default(),
+            apart
+                .into_iter()
+                .map(|(name, growth)| format!("  {name} {}", change(growth)))
+                .collect::<String>(),
             top.map(|(site, growth)| format!("{site} {}", change(growth))).unwrap_or_default()
         );
         line.trim_end().to_owned()
     }
 
-    /// Clears the progress line for `report` to print.
-    pub(crate) fn end<T>(&self, recording: Option<&Path>, report: impl FnOnce() -> T) -> T {
+    /// Clears the progress line for the report.
+    pub(crate) fn end(&self, recordings: &[&Path]) {
         self.progress.finish_and_clear();
-        if let Some(path) = recording.filter(|_| self.per_epoch) {
-            say(format_args!("to see this again: leakline report {}", path.display()));
+        if self.per_epoch && !recordings.is_empty() {
+            let paths: Vec<_> = recordings.iter().map(|path| path.to_string_lossy()).collect();
+            say(format_args!("to see this again: leakline report {}", paths.join(" ")));
             let _ = std::io::stderr().write_all(b"\n");
         }
-        report()
     }
 }

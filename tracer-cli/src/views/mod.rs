@@ -1,10 +1,19 @@
 //! Shows reports and updates. Views format; they never decide.
 
+pub(crate) mod diff;
+pub(crate) mod export;
 mod frames;
+pub(crate) mod gate;
+mod holder;
+pub(crate) mod html;
 pub(crate) mod jsonl;
 pub(crate) mod live;
+mod paths;
 pub(crate) mod ps;
+pub(crate) mod sheet;
+pub(crate) mod snapshot;
 pub(crate) mod text;
+pub(crate) mod top;
 
 use tracer_core::report::Report;
 
@@ -14,7 +23,11 @@ use crate::args::Format;
 pub(crate) fn render(report: &Report, format: Format, whole: bool) -> String {
     match format {
         Format::Text => text::render(report, whole),
-        Format::Json => serde_json::to_string_pretty(report).unwrap_or_default() + "\n",
+        Format::Json => json(report),
         Format::Jsonl => jsonl::typed(&jsonl::Line::Report(report)),
     }
+}
+
+fn json(value: impl serde::Serialize) -> String {
+    serde_json::to_string_pretty(&value).unwrap_or_default() + "\n"
 }

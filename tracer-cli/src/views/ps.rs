@@ -1,51 +1,95 @@
-//! The list of jobs.
+//! The lists of jobs and of traces. Their JSON is a public interface.
 
 use serde::Serialize;
+use tracer_core::blame::file_name;
 use tracer_core::model::Pid;
 use tracer_core::units::{bytes, change};
+use tracer_host::jobs::Listed;
 
+use crate::args::ListFormat;
 use crate::terminal::plain;
 
 const COMMAND_CHARS: usize = 60;
 
-/// One job. Its JSON is a public interface.
 #[derive(Serialize)]
-pub(crate) struct Row {
+pub(crate) struct JobRow {
+    /// `None` for this machine.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) daemon: Option<String>,
+    #[serde(flatten)]
+    pub(crate) job: Listed,
+}
+
+#[derive(Serialize)]
+pub(crate) struct TraceRow {
+    pub(crate) trace: String,
+    pub(crate) daemon: String,
     pub(crate) pid: Pid,
-    pub(crate) processes: usize,
-    pub(crate) framework: Option<&'static str>,
-    pub(crate) host_bytes: u64,
-    pub(crate) bytes_per_hour: i64,
-    pub(crate) traces: Vec<String>,
+    pub(crate) running: bool,
+    pub(crate) epochs: u64,
     pub(crate) command: Vec<String>,
 }
 
-pub(crate) fn render(rows: &[Row], as_json: bool) -> String {
-    if as_json {
-        return serde_json::to_string_pretty(rows).unwrap_or_default() + "\n";
+pub(super) fn short(command: &[String]) -> String {
+    let program = command.first().map(|program| file_name(program));
+    let words: Vec<&str> = program.into_iter().chain(command.iter().skip(1).map(String::as_str)).collect();
+    words.join(" ").chars().take(COMMAND_CHARS).collect()
+}
+
+/// Lines beneath a heading, and before each its daemon, if the rows have one.
+fn table<'a>(heading: String, rows: impl Iterator<Item = (Option<&'a String>, String)>) -> String {
+    let rows: Vec<_> = rows.map(|(daemon, line)| (daemon.map_or("", String::as_str), line)).collect();
+    let width = rows.iter().map(|(daemon, _)| daemon.len()).max().unwrap_or(0);
+    let heading = (if width > 0 { "DAEMON" } else { "" }, heading);
+    [heading]
+        .into_iter()
+        .chain(rows)
+        .map(|(daemon, line)| plain(&format!("{daemon:width$}{line}")) + "\n")
+        .collect()
+}
+
+pub(crate) fn jobs(rows: &[JobRow], format: ListFormat) -> String {
+    if format == ListFormat::Json {
+        return super::json(rows);
     }
     if rows.is_empty() {
         return "No likely training job is running. `leakline attach PID` takes any process.\n".into();
     }
     let line = |[pid, count, framework, ram, growth, trace, command]: [&str; 7]| {
-        plain(&format!("{pid:>8} {count:>6}  {framework:<11}{ram:>9} {growth:>10}  {trace:<9} {command}"))
-            + "\n"
+        format!("{pid:>8} {count:>6}  {framework:<11}{ram:>9} {growth:>10}  {trace:<9} {command}")
     };
-    let row = |row: &Row| {
-        let program = row.command.first().map(|program| tracer_core::blame::file_name(program));
-        let words: Vec<&str> =
-            program.into_iter().chain(row.command.iter().skip(1).map(String::as_str)).collect();
+    let cells = |job: &Listed| {
         line([
-            &row.pid.to_string(),
-            &row.processes.to_string(),
-            row.framework.unwrap_or("-"),
-            &bytes(row.host_bytes as i64),
-            &change(row.bytes_per_hour / 60),
-            row.traces.first().map_or("-", String::as_str),
-            &words.join(" ").chars().take(COMMAND_CHARS).collect::<String>(),
+            &job.pid.to_string(),
+            &job.processes.to_string(),
+            job.framework.as_deref().unwrap_or("-"),
+            &bytes(job.host_bytes as i64),
+            &change(job.bytes_per_hour / 60),
+            job.traces.first().map_or("-", String::as_str),
+            &short(&job.command),
         ])
     };
-    line(["PID", "PROCS", "FRAMEWORK", "RAM", "PER MIN", "TRACE", "COMMAND"])
-        + &rows.iter().map(row).collect::<String>()
+    let heading = line(["PID", "PROCS", "FRAMEWORK", "RAM", "PER MIN", "TRACE", "COMMAND"]);
+    table(heading, rows.iter().map(|row| (row.daemon.as_ref(), cells(&row.job))))
         + "\nGrowth is a two-second glimpse. `leakline attach PID` tells a leak from a swing.\n"
+}
+
+pub(crate) fn traces(rows: &[TraceRow], format: ListFormat) -> String {
+    if format == ListFormat::Json {
+        return super::json(rows);
+    }
+    if rows.is_empty() {
+        return "You have no traces. `leakline attach PID` starts one.\n".into();
+    }
+    let line = |[trace, pid, state, epochs, command]: [&str; 5]| {
+        format!("  {trace:<9}{pid:>8}  {state:<8}{epochs:>7}  {command}")
+    };
+    let cells = |row: &TraceRow| {
+        let state = if row.running { "running" } else { "ended" };
+        line([&row.trace, &row.pid.to_string(), state, &row.epochs.to_string(), &short(&row.command)])
+    };
+    table(
+        line(["TRACE", "PID", "STATE", "EPOCHS", "COMMAND"]),
+        rows.iter().map(|row| (Some(&row.daemon), cells(row))),
+    )
 }

@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use super::intervals::Intervals;
+use crate::model::{SizeClass, Tallies, Tally};
 
 /// Why a range was mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,6 +14,8 @@ pub enum Purpose {
     Older,
     /// For malloc.
     Heap,
+    /// For one of its blocks.
+    Chunk,
     /// For CPython's small objects.
     Objects,
     /// For a thread's stack.
@@ -36,9 +39,33 @@ pub struct Zone {
 pub struct Atlas {
     zones: Intervals<Zone>,
     pub(super) generation: u32,
+    /// Less the blocks that were mapped before the trace, and have been freed while the heap was counted.
+    released: Tallies,
+}
+
+fn mapped(bytes: u64, blocks: i64) -> (SizeClass, Tally) {
+    let sum = (bytes as i64).saturating_mul(blocks);
+    (SizeClass::of(bytes), Tally { bytes: sum, blocks, mapped: sum, unaligned: 0 })
 }
 
 impl Atlas {
+    /// A mapping of this size takes far longer to fill than its stack to copy. So malloc's always have one,
+    /// and are in the ledger rather than in the count of the heap.
+    pub const HUGE: u64 = 8 << 20;
+
+    pub(super) fn release_older(&mut self, bytes: u64) {
+        let (class, tally) = mapped(bytes, -1);
+        *self.released.entry(class).or_default() += tally;
+    }
+
+    /// The blocks that are mappings of their own. Only their change from one atlas to the next is right.
+    pub fn chunks(&self) -> impl Iterator<Item = (SizeClass, Tally)> {
+        let chunks =
+            self.zones.overlapping(&(0..u64::MAX)).filter(|(_, zone)| zone.purpose == Purpose::Chunk);
+        let released = self.released.iter().map(|(&class, &tally)| (class, tally));
+        chunks.map(|(range, _)| mapped(range.end - range.start, 1)).chain(released)
+    }
+
     pub(super) fn len(&self) -> usize {
         self.zones.len()
     }

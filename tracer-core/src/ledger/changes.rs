@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::older::{self, Row, SizeClass};
-use crate::model::{Amount, Delta, Pid, Pool, StackId};
+use super::older::{self, Row};
+use super::specimens::Live;
+use crate::model::{Amount, Delta, Pid, Pool, SizeClass, StackId};
 
 /// Memory that is entered in, or removed from, the ledger.
 #[derive(Clone, Copy, Debug)]
@@ -21,15 +22,24 @@ pub(super) struct Entry {
     pub(super) born: u32,
 }
 
+impl Entry {
+    pub(super) fn at(self, address: u64) -> Live {
+        let Self { size, born, stack, pool, blocks, .. } = self;
+        Live { address, size, born, stack, pool, weight: blocks as f64 }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Changes {
     rows: FxHashMap<(StackId, Pool, SizeClass), Row>,
     /// The sum of the deltas of finished epochs.
-    published: FxHashMap<(StackId, Pool), Amount>,
+    published: BTreeMap<(StackId, Pool), Amount>,
     /// When the running epoch began.
     pub(super) epoch_ms: u32,
     /// All bytes allocated in RAM, less those released.
     pub(super) live: i64,
+    /// The same on GPUs.
+    pub(super) on_device: i64,
 }
 
 impl Changes {
@@ -46,9 +56,10 @@ impl Changes {
             }
             None => row.turns_over |= sign < 0,
         }
-        if entry.pool.is_in_ram() {
+        if !entry.pool.is_clue() {
+            let live = if entry.pool.is_in_ram() { &mut self.live } else { &mut self.on_device };
             // No process has a pebibyte, and sums over processes must not overflow.
-            self.live = self.live.saturating_add(bytes).clamp(-1 << 50, 1 << 50);
+            *live = live.saturating_add(bytes).clamp(-1 << 50, 1 << 50);
         }
     }
 
@@ -64,12 +75,24 @@ impl Changes {
         self.rows.retain(|_, row| row.amount != Amount::default() || row.lowest < 0);
     }
 
-    /// What each stack has gained in RAM since its lowest point in this epoch, where that is `least` or more.
-    pub(super) fn gains(&self, pid: Pid, least: i64) -> impl Iterator<Item = Delta> {
+    /// What each stack has gained in some pools since its lowest point in this epoch, where that is `least` or more.
+    pub(super) fn gains(
+        &self,
+        pid: Pid,
+        least: i64,
+        is_wanted: fn(Pool) -> bool,
+    ) -> impl Iterator<Item = Delta> {
         self.rows.iter().filter_map(move |(&(stack, pool, _), row)| {
             let amount = Amount { bytes: row.amount.bytes.saturating_sub(row.lowest), ..Amount::default() };
-            let counts = amount.bytes >= least && pool.is_in_ram() && stack != StackId::OLDER;
-            counts.then_some(Delta { pid, stack, pool: Pool::AtPeak, amount, sampled: row.sampled })
+            let counts = amount.bytes >= least && is_wanted(pool) && stack != StackId::OLDER;
+            counts.then_some(Delta {
+                pid,
+                stack,
+                pool: Pool::AtPeak,
+                class: SizeClass::NONE,
+                amount,
+                sampled: row.sampled,
+            })
         })
     }
 
@@ -94,6 +117,7 @@ impl Changes {
             pid,
             stack,
             pool,
+            class: SizeClass::NONE,
             amount: row.amount,
             sampled: row.sampled,
         };
@@ -119,6 +143,7 @@ impl Changes {
             pid,
             stack,
             pool,
+            class: SizeClass::NONE,
             amount: -amount,
             sampled: false,
         };
@@ -126,12 +151,12 @@ impl Changes {
     }
 }
 
-/// Sums deltas by process, stack and pool, drops those that cancel, and sorts the rest.
+/// Sums deltas by process, stack, pool and class, drops those that cancel, and sorts the rest.
 pub fn merge(deltas: impl IntoIterator<Item = Delta>) -> Vec<Delta> {
     let mut sums = BTreeMap::new();
     for delta in deltas {
         let sum = sums
-            .entry((delta.pid, delta.stack, delta.pool))
+            .entry((delta.pid, delta.stack, delta.pool, delta.class))
             .or_insert(Delta { amount: Amount::default(), ..delta });
         sum.amount += delta.amount;
         sum.sampled |= delta.sampled;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tracer_common::event::PAGE;
 
 use super::changes::Entry;
+use super::kept::{Kept, Source};
 use super::ranges::Owner;
 use super::{Atlas, Caller, Ledger, Purpose, Undo};
 use crate::model::{Pid, Pool, StackId};
@@ -22,15 +23,29 @@ pub(super) struct Touch {
     rarity: u8,
 }
 
-/// What one sampled fault stands for.
-fn fault(Touch { stack, pool, born, rarity }: Touch) -> Entry {
-    let blocks = 1 << rarity;
-    Entry { stack, pool, size: PAGE as u64, bytes: blocks * PAGE as i64, blocks, sampled: true, born }
+impl Touch {
+    /// What one sampled fault stands for.
+    pub(super) fn entry(self) -> Entry {
+        let (Self { stack, pool, born, .. }, blocks) = (self, 1 << self.rarity);
+        Entry { stack, pool, size: PAGE as u64, bytes: blocks * PAGE as i64, blocks, sampled: true, born }
+    }
 }
 
 impl Ledger {
     /// Enters a mapping in place of whatever it covers. Only one with an owner is counted.
     pub fn map(&mut self, pid: Pid, range: Range<u64>, purpose: Purpose, owner: Option<(Pool, StackId)>) {
+        self.map_sampled(pid, range, purpose, owner, 0);
+    }
+
+    /// The same for one that got its owner with probability `2^-rarity`.
+    pub fn map_sampled(
+        &mut self,
+        pid: Pid,
+        range: Range<u64>,
+        purpose: Purpose,
+        owner: Option<(Pool, StackId)>,
+        rarity: u32,
+    ) {
         self.untouch(pid, &range);
         let (account, born) = (self.accounts.entry(pid).or_default(), self.now_ms);
         account.ranges.displace(range.clone(), &mut account.changes);
@@ -40,21 +55,29 @@ impl Ledger {
         }
         Arc::make_mut(&mut account.atlas).insert(range.clone(), purpose, born);
         if let Some((pool, stack)) = owner {
-            let owner = Owner { pool, stack, size: range.end - range.start, born };
+            let owner =
+                Owner { pool, stack, size: range.end - range.start, born, weight: rarity.min(31) as u8 };
             account.ranges.insert(range, owner, &mut account.changes);
         }
     }
 
     /// Enters the result of an `mremap`, in the pool of the mapping that it released.
     pub fn remap(&mut self, pid: Pid, caller: Caller, range: Range<u64>, stack: StackId) {
-        let (pool, purpose) = match self.recall(caller) {
+        let (owner, purpose) = match self.recall(caller) {
             Some((_, Undo::Ranges(pieces, zone))) => {
-                (pieces.first().map(|(_, owner)| owner.pool), zone.map(|zone| zone.1))
+                (pieces.first().map(|piece| piece.1), zone.map(|zone| zone.1))
             }
             _ => (None, None),
         };
-        let purpose = purpose.filter(|&purpose| purpose == Purpose::Heap).unwrap_or(Purpose::Other);
-        self.map(pid, range, purpose, pool.map(|pool| (pool, stack)));
+        let is_estimated = self.accounts.get(&pid).is_some_and(|account| account.keepers.is_some());
+        if is_estimated && purpose == Some(Purpose::Chunk) {
+            return self.keep_resized(pid, range, stack);
+        }
+        let purpose = purpose
+            .filter(|purpose| matches!(purpose, Purpose::Heap | Purpose::Chunk))
+            .unwrap_or(Purpose::Other);
+        let rarity = owner.map_or(0, |owner| owner.weight.into());
+        self.map_sampled(pid, range, purpose, owner.map(|owner| (owner.pool, stack)), rarity);
     }
 
     /// Removes a range, which may cover parts of several mappings.
@@ -116,10 +139,10 @@ impl Ledger {
                 return;
             }
             if let Some(earlier) = account.touched.insert(address / PAGE as u64, touch) {
-                account.changes.remove(fault(earlier));
+                account.changes.remove(earlier.entry());
             }
         }
-        account.changes.add(fault(touch));
+        account.changes.add(touch.entry());
     }
 
     /// Enters a change in a process's resident memory.
@@ -131,9 +154,10 @@ impl Ledger {
 
     fn untouch(&mut self, pid: Pid, range: &Range<u64>) {
         let Some(account) = self.accounts.get_mut(&pid) else { return };
+        account.keepers.iter_mut().for_each(|keepers| keepers.end(range.clone(), self.now_ms));
         let pages = range.start.div_ceil(PAGE as u64)..range.end.div_ceil(PAGE as u64);
         for (_, touch) in account.touched.extract_if(pages, |_, _| true) {
-            account.changes.remove(fault(touch));
+            account.changes.remove(touch.entry());
         }
     }
 
@@ -142,10 +166,13 @@ impl Ledger {
         let Some(account) = self.accounts.get_mut(&pid) else { return };
         account.pins.drain(..).for_each(|entry| account.changes.remove(entry));
         for &(size, above) in holes {
+            let counted = account.blocks.get(&above).map(|block| block.kept(Source::Ledger, None));
+            let block = counted.or_else(|| account.keepers.as_ref()?.at(above).copied());
             // A block of this epoch may be about to go, and the hole with it.
-            if let Some(block) = account.blocks.get(&above).filter(|block| block.born < self.epoch_ms) {
-                let entry = block.entry(Pool::Pinned);
-                let entry = Entry { size: 1, bytes: entry.blocks.saturating_mul(size as i64), ..entry };
+            if let Some(Kept { stack, born, weight, .. }) = block.filter(|block| block.born < self.epoch_ms) {
+                let (blocks, bytes) = (weight as i64, (weight * size as f64) as i64);
+                let entry =
+                    Entry { stack, pool: Pool::Pinned, size: 1, bytes, blocks, sampled: blocks != 1, born };
                 account.changes.add(entry);
                 account.pins.push(entry);
             }

@@ -3,22 +3,10 @@
 //! After a late attach a full cache looks like a leak: its new entries pile up in the ledger while
 //! the old ones leave unseen. Only their sizes connect the two.
 
-use crate::model::{Amount, Pool, StackId};
+use crate::model::{Amount, Pool, SizeClass, StackId};
 
 /// The size given to an older block whose allocator does not tell it.
 pub(super) const UNKNOWN_SIZE: u64 = 0;
-
-/// Sizes within about a fifth of each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct SizeClass(u8);
-
-impl SizeClass {
-    pub(super) fn of(size: u64) -> Self {
-        let Some(octave) = size.checked_ilog2() else { return Self(0) };
-        let quarter = (size >> octave.saturating_sub(2)) & 3;
-        Self((octave as u8 * 4 + quarter as u8).saturating_add(1))
-    }
-}
 
 /// The change of one stack in one size class.
 #[derive(Clone, Copy, Debug, Default)]
@@ -88,10 +76,20 @@ fn offset(rows: &mut [Keyed], index: usize, eligible: impl Fn(&Keyed) -> bool) {
         .collect();
     candidates
         .sort_by_key(|&other| (!rows[other].1.turns_over, rows[other].1.amount.growth().abs_diff(left)));
-    for other in candidates {
-        let taken = left.min(rows[other].1.amount.growth());
-        rows[other].1.amount.replaced += taken;
-        rows[index].1.amount.replaced -= taken;
-        left -= taken;
+    // Rows that are alike in all that could tell them apart share alike.
+    let likeness = |&other: &usize| (rows[other].1.turns_over, rows[other].1.amount.growth());
+    let are_alike = |a: &usize, b: &usize| {
+        let ((turns, growth), other) = (likeness(a), likeness(b));
+        turns == other.0 && growth.abs_diff(other.1) <= growth as u64 / 16
+    };
+    for alike in candidates.chunk_by(are_alike).collect::<Vec<_>>() {
+        let mut room: i128 = alike.iter().map(|&other| i128::from(rows[other].1.amount.growth())).sum();
+        for &other in alike {
+            let growth = i128::from(rows[other].1.amount.growth());
+            let taken = (growth * i128::from(left) / room).min(growth) as i64;
+            rows[other].1.amount.replaced += taken;
+            rows[index].1.amount.replaced -= taken;
+            (left, room) = (left - taken, room - growth);
+        }
     }
 }

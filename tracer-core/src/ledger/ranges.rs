@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::changes::{Changes, Entry};
 use super::intervals::Intervals;
+use super::specimens::Live;
 use crate::model::{Pool, StackId};
 
 #[derive(Clone, Copy, Debug)]
@@ -13,14 +14,17 @@ pub(super) struct Owner {
     /// The size of the mapping when it was made.
     pub(super) size: u64,
     pub(super) born: u32,
+    /// It stands for `2^weight` mappings.
+    pub(super) weight: u8,
 }
 
 impl Owner {
     fn entry(self, range: &Range<u64>, blocks: i64) -> Entry {
-        let (Self { stack, pool, born, .. }, bytes) = (self, range.end - range.start);
+        let (Self { stack, pool, born, weight, .. }, bytes) = (self, range.end - range.start);
         // The kernel merges neighbours, so an older mapping's own size shows only as it is unmapped.
         let (size, blocks) = if stack == StackId::OLDER { (bytes, 1) } else { (self.size, blocks) };
-        Entry { stack, pool, size, bytes: bytes as i64, blocks, sampled: false, born }
+        let [bytes, blocks] = [bytes as i64, blocks].map(|figure| figure.saturating_mul(1 << weight));
+        Entry { stack, pool, size, bytes, blocks, sampled: weight != 0, born }
     }
 }
 
@@ -36,6 +40,14 @@ impl Ranges {
         self.0.values().map(|owner| owner.stack)
     }
 
+    pub(super) fn live(&self) -> impl Iterator<Item = Live> {
+        let live = |(range, owner): (Range<u64>, Owner)| Live {
+            size: range.end - range.start,
+            ..owner.entry(&range, 1).at(range.start)
+        };
+        self.0.overlapping(&(0..u64::MAX)).map(live)
+    }
+
     /// Enters a range, unless it overlaps another.
     pub(super) fn insert(&mut self, range: Range<u64>, owner: Owner, changes: &mut Changes) {
         if !range.is_empty() && self.0.overlapping(&range).next().is_none() {
@@ -46,7 +58,7 @@ impl Ranges {
 
     /// Enters, as older than the trace, the parts of `range` that are not known.
     pub(super) fn adopt(&mut self, range: Range<u64>, pool: Pool) {
-        self.0.fill(range, Owner { pool, stack: StackId::OLDER, size: 0, born: 0 });
+        self.0.fill(range, Owner { pool, stack: StackId::OLDER, size: 0, born: 0, weight: 0 });
     }
 
     pub(super) fn remove(&mut self, range: Range<u64>, changes: &mut Changes) -> Vec<(Range<u64>, Owner)> {

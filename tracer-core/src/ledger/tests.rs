@@ -1,6 +1,7 @@
 //! The ledger against plain models of it.
 
 use proptest::prelude::*;
+use tracer_common::sampling::{self, ChunkHeader};
 
 use super::*;
 use crate::model::Amount;
@@ -17,12 +18,16 @@ fn ledger(shift: u32, blocks: usize) -> Ledger {
 }
 
 fn malloc(ledger: &mut Ledger, address: u64, size: u64, id: StackId) {
-    ledger.acquire(PID, Pool::Heap, address, size, Origin::Stack { id, thinning: 0 });
+    ledger.acquire(PID, address, size, Origin::Stack { id, thinning: 0 });
 }
 
 fn free(ledger: &mut Ledger, address: u64, size: u64) {
     let chunk = ((size + 8).div_ceil(16) * 16).max(32);
-    ledger.free(PID, Pool::Heap, address, Some(ChunkHeader(chunk | 1)), None);
+    ledger.free(PID, address, Some(ChunkHeader(chunk | 1)), None);
+}
+
+fn on_gpu(size: u64, stack: StackId) -> Grant {
+    Grant { pool: Pool::Device, device: Some(0), size, stack }
 }
 
 fn sum(deltas: &[Delta], stack: StackId) -> Amount {
@@ -35,7 +40,7 @@ fn sum(deltas: &[Delta], stack: StackId) -> Amount {
 fn a_failed_realloc_keeps_its_block_though_it_called_mremap() {
     let mut ledger = ledger(0, 100);
     malloc(&mut ledger, 0x10010, 500_000, LEAK);
-    ledger.free(PID, Pool::Heap, 0x10010, None, Some(REALLOC));
+    ledger.free(PID, 0x10010, None, Some(REALLOC));
     ledger.unmap(PID, 0x10000..0x90000, Some(SYSCALL));
     ledger.restore(PID, SYSCALL, 0x10000);
     ledger.restore(PID, REALLOC, 0x10010);
@@ -46,9 +51,17 @@ fn a_failed_realloc_keeps_its_block_though_it_called_mremap() {
 fn a_failed_realloc_does_not_revive_an_earlier_block() {
     let mut ledger = ledger(0, 100);
     malloc(&mut ledger, 0x100, 50, LEAK);
-    ledger.free(PID, Pool::Heap, 0x100, None, Some(REALLOC));
+    ledger.free(PID, 0x100, None, Some(REALLOC));
     ledger.restore(PID, REALLOC, 0x200);
     assert_eq!(ledger.cut().deltas, []);
+}
+
+#[test]
+fn a_block_that_an_ending_thread_frees_again_is_no_older_one() {
+    let mut ledger = ledger(0, 100);
+    malloc(&mut ledger, 0x1000, 200, CACHE);
+    [0x1000, 0x2000, 0x1000, 0x2000].into_iter().for_each(|address| free(&mut ledger, address, 200));
+    assert_eq!(sum(&ledger.cut().deltas, StackId::OLDER).blocks, -1);
 }
 
 #[test]
@@ -80,15 +93,96 @@ fn a_full_cache_does_not_grow_but_a_leak_of_the_same_size_does() {
 }
 
 #[test]
+fn a_cache_and_a_leak_that_nothing_tells_apart_share_the_growth() {
+    let mut ledger = ledger(0, 10_000);
+    for entry in 0..100 {
+        malloc(&mut ledger, 0x100_0000 + entry * 0x8000, 16_384, CACHE);
+        malloc(&mut ledger, 0x500_0000 + entry * 0x8000, 16_384, LEAK);
+        free(&mut ledger, 0x900_0000 + entry * 0x8000, 16_384);
+    }
+    let deltas = ledger.cut().deltas;
+    assert_eq!([CACHE, LEAK].map(|stack| sum(&deltas, stack).growth()), [50 * 16_384; 2]);
+}
+
+#[test]
 fn a_full_cache_of_mappings_or_device_blocks_does_not_grow() {
     let mut ledger = ledger(0, 100);
     ledger.adopt(PID, 0..100 * PAGE, Some(Pool::Mapping));
     ledger.unmap(PID, 10 * PAGE..20 * PAGE, None);
     ledger.map(PID, 200 * PAGE..210 * PAGE, Purpose::Other, Some((Pool::Mapping, CACHE)));
-    ledger.free(PID, Pool::Device, 0x1000, None, None);
-    ledger.acquire(PID, Pool::Device, 0x2000, 1 << 20, Origin::Stack { id: CACHE, thinning: 0 });
+    ledger.revoke(PID, Name::Device(0x1000), false);
+    ledger.grant(PID, Name::Device(0x2000), on_gpu(1 << 20, CACHE), false);
     let cache = sum(&ledger.cut().deltas, CACHE);
     assert_eq!((cache.bytes, cache.growth()), (10 * PAGE as i64 + (1 << 20), 0));
+}
+
+#[test]
+fn a_free_that_passes_through_runtime_and_driver_counts_once() {
+    let mut ledger = ledger(0, 100);
+    ledger.grant(PID, Name::Device(0x1000), on_gpu(4096, LEAK), false);
+    for _ in 0..2 {
+        ledger.grant(PID, Name::Device(0x8000), on_gpu(4096, CACHE), false);
+        (0..2).for_each(|_| ledger.revoke(PID, Name::Device(0x8000), false));
+    }
+    let deltas = ledger.cut().deltas;
+    assert_eq!((deltas.len(), sum(&deltas, LEAK).growth()), (1, 4096));
+}
+
+#[test]
+fn a_handle_lives_until_it_is_both_released_and_unmapped() {
+    let mut ledger = ledger(0, 100);
+    ledger.grant(PID, Name::Handle(5), on_gpu(4096, LEAK), false);
+    ledger.bind(PID, 0x10_0000, 5);
+    ledger.revoke(PID, Name::Handle(5), false);
+    assert_eq!(sum(&ledger.cut().deltas, LEAK).bytes, 4096);
+    ledger.unbind(PID, 0x10_0000..0x20_0000);
+    assert_eq!(sum(&ledger.cut().deltas, LEAK).bytes, -4096);
+}
+
+#[test]
+fn a_tensor_is_never_added_to_the_segments_that_hold_it() {
+    let mut ledger = ledger(0, 100);
+    ledger.grant(PID, Name::Device(0x1000), on_gpu(0x1000, CACHE), false);
+    for handle in 0..3 {
+        ledger.grant(PID, Name::Handle(handle), on_gpu(0x1000, CACHE), false);
+        ledger.bind(PID, 0x8000 + handle * 0x1000, handle);
+    }
+    ledger.acquire_tensor(PID, 0x1200, on_gpu(0x200, LEAK));
+    ledger.acquire_tensor(PID, 0x8800, on_gpu(0x1000, LEAK));
+    let deltas = ledger.cut().deltas;
+    assert_eq!([CACHE, LEAK].map(|stack| sum(&deltas, stack).bytes), [0x1000, 0x1200]);
+    assert_eq!(ledger.take_devices()[0].outside_bytes, 0x1000);
+}
+
+#[test]
+fn unwatched_tensors_grow_by_the_floor_of_their_allocators_total() {
+    let mut ledger = ledger(0, 100);
+    let read = |ledger: &mut Ledger, live| {
+        ledger.gauge(PID, Pool::Device, Some(0), Totals { live, reserved: 9000, limit: None })
+    };
+    read(&mut ledger, 1000);
+    ledger.estimate_tensors(PID);
+    [5000, 1300, 8000].into_iter().for_each(|live| read(&mut ledger, live));
+    ledger.settle_tensors(PID);
+    assert_eq!(sum(&ledger.cut().deltas, StackId::UNKNOWN).bytes, 300);
+    let used = ledger.take_devices()[0];
+    assert_eq!([used.live_bytes, used.cached_bytes, used.peak_bytes], [1300, 7700, 8000]);
+    ledger.forget(PID);
+    assert_eq!(sum(&ledger.cut().deltas, StackId::UNKNOWN).bytes, -300);
+}
+
+#[test]
+fn tensors_in_flight_as_the_probes_go_off_are_taken_from_their_own_lines() {
+    let mut ledger = ledger(0, 100);
+    ledger.acquire_tensor(PID, 0x1000, on_gpu(100, LEAK));
+    ledger.advance(5_000_000);
+    ledger.acquire_tensor(PID, 0x8000, on_gpu(5000, CACHE));
+    ledger.gauge(PID, Pool::Device, Some(0), Totals { live: 5100, ..Totals::default() });
+    ledger.estimate_tensors(PID);
+    ledger.gauge(PID, Pool::Device, Some(0), Totals { live: 130, ..Totals::default() });
+    ledger.settle_tensors(PID);
+    let deltas = ledger.cut().deltas;
+    assert_eq!([LEAK, CACHE, StackId::UNKNOWN].map(|stack| sum(&deltas, stack).bytes), [100, 0, 30]);
 }
 
 #[test]
@@ -204,4 +298,15 @@ proptest! {
             prop_assert_eq!(sum(&deltas, stack).bytes, expected as i64);
         }
     }
+}
+
+#[test]
+fn a_stack_at_the_peak_stays_in_use_until_the_cut_though_its_process_has_ended() {
+    let mut ledger = ledger(0, 100);
+    malloc(&mut ledger, 0x1000, 64 << 20, CACHE);
+    ledger.observe(PID);
+    ledger.forget(PID);
+    assert!(ledger.stacks_in_use().contains(&CACHE));
+    assert_ne!(sum(&ledger.cut().deltas, CACHE), Amount::default());
+    assert!(ledger.stacks_in_use().is_empty());
 }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Pid, StackId};
+use super::{Pid, SizeClass, StackId};
 
 /// Where memory lives. Different kinds are never added up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -12,8 +12,22 @@ pub enum Memory {
     Host,
     /// RAM that processes can share, such as `/dev/shm`.
     Shared,
+    /// RAM that a GPU's driver has locked.
+    Pinned,
     /// GPU memory.
     Device,
+}
+
+impl Memory {
+    /// As JSON spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Host => "host",
+            Self::Shared => "shared",
+            Self::Pinned => "pinned",
+            Self::Device => "device",
+        }
+    }
 }
 
 /// How memory was obtained; or, for the clues that come last, how else a stack is tied to it.
@@ -28,8 +42,12 @@ pub enum Pool {
     Mapping,
     /// A mapping of shared memory.
     Shared,
-    /// `cudaMalloc`.
+    /// A framework's tensors on a GPU, and blocks that other code has from its driver.
     Device,
+    /// RAM that a GPU's driver has locked.
+    PageLocked,
+    /// A framework's tensors in its own pool of RAM.
+    Pooled,
     /// The arenas from which CPython serves small objects.
     Arena,
     /// Clue: pages of those arenas that the stack was first to write to.
@@ -44,6 +62,14 @@ pub enum Pool {
     AtPeak,
     /// Clue: a process's resident memory, where no allocations are seen. It has no stack.
     Resident,
+    /// Clue: blocks of one class that a window saw the stack keep.
+    Kept,
+    /// Clue: the same for [`Self::Device`].
+    KeptOnDevice,
+    /// Clue: the same for [`Self::Pooled`].
+    KeptInPool,
+    /// Clue: like [`Self::AtPeak`], on GPUs.
+    AtDevicePeak,
 }
 
 impl Pool {
@@ -52,6 +78,7 @@ impl Pool {
         match self {
             Self::Shared => Memory::Shared,
             Self::Device => Memory::Device,
+            Self::PageLocked => Memory::Pinned,
             _ => Memory::Host,
         }
     }
@@ -60,6 +87,10 @@ impl Pool {
     pub fn is_clue(self) -> bool {
         self > Self::Arena
     }
+
+    /// The pools that can be estimated, each with the clue to its sites.
+    pub const ESTIMATED: [(Self, Self); 3] =
+        [(Self::Heap, Self::Kept), (Self::Device, Self::KeptOnDevice), (Self::Pooled, Self::KeptInPool)];
 
     /// Whether this is a pool of allocations in RAM.
     pub fn is_in_ram(self) -> bool {
@@ -76,6 +107,9 @@ pub struct Delta {
     pub stack: StackId,
     /// How it allocated.
     pub pool: Pool,
+    /// For an estimate, whose stack is only the likeliest so far, and for the clues to its sites: the
+    /// blocks' sizes. Otherwise [`SizeClass::NONE`].
+    pub class: SizeClass,
     /// The change.
     pub amount: Amount,
     /// Whether some of the blocks stand for others that were not sampled.

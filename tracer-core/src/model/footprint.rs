@@ -13,6 +13,8 @@ pub enum Limit {
     Cgroup,
     /// The size of `/dev/shm`.
     DevShm,
+    /// A GPU's memory.
+    Device,
 }
 
 /// The distance to a limit.
@@ -54,18 +56,25 @@ pub struct Causes {
 }
 
 impl Causes {
-    /// All but the mapped files, which the kernel can drop.
+    /// All but the mapped files, which the kernel can drop; each as people call it.
+    pub fn named(&self) -> [(&'static str, u64); 10] {
+        [
+            ("live heap", self.live_heap),
+            ("heap holes", self.allocator_slack),
+            ("another allocator's heap", self.opaque_heap),
+            ("Python objects", self.python_objects),
+            ("mappings", self.mappings),
+            ("shared memory", self.shared),
+            ("thread stacks", self.thread_stacks),
+            ("copy-on-write", self.copy_on_write),
+            ("swap", self.swap),
+            ("unclassified", self.unclassified),
+        ]
+    }
+
+    /// Their sum.
     pub fn host_bytes(&self) -> u64 {
-        let heap = [self.live_heap, self.allocator_slack, self.opaque_heap, self.python_objects];
-        let rest = [
-            self.mappings,
-            self.shared,
-            self.thread_stacks,
-            self.copy_on_write,
-            self.swap,
-            self.unclassified,
-        ];
-        heap.into_iter().chain(rest).fold(0, u64::saturating_add)
+        self.named().into_iter().map(|(_, bytes)| bytes).fold(0, u64::saturating_add)
     }
 }
 

@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use super::{Gpu, SizeClass};
+
 /// Names a stack within one trace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StackId(pub u32);
@@ -13,6 +15,16 @@ impl StackId {
     pub const OLDER: Self = Self(1);
     /// The first id of a real stack.
     pub const FIRST: Self = Self(2);
+
+    /// In reports alone: stands for the unknown stacks behind a class of sizes.
+    pub(crate) fn sized(class: SizeClass) -> Self {
+        Self(!u32::from(class.0))
+    }
+
+    /// The class that it stands for, if it does.
+    pub(crate) fn class(self) -> Option<SizeClass> {
+        u8::try_from(!self.0).ok().map(SizeClass)
+    }
 }
 
 /// Names a frame within one trace.
@@ -93,4 +105,6 @@ pub struct Stack {
     pub frames: Vec<FrameId>,
     /// Why it ends.
     pub end: StackEnd,
+    /// The GPU on which it allocates. One path has a stack for each.
+    pub device: Gpu,
 }

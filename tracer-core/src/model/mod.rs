@@ -1,14 +1,22 @@
 //! The vocabulary of a trace: frames, deltas and the updates that carry them.
 
 mod deltas;
+mod devices;
 mod footprint;
 mod frames;
+mod holders;
+mod sizes;
 
 use serde::Serialize;
 
 pub use deltas::{Amount, Delta, Memory, Pool};
+pub use devices::{DeviceUse, Gpu, Refusal};
 pub use footprint::{Causes, Footprint, Headroom, Limit};
 pub use frames::{Frame, FrameId, Language, Role, Stack, StackEnd, StackId};
+pub use holders::{
+    Holder, Inventory, Keeper, Outcome, Pattern, Resident, Root, Scope, Search, TypeCount, Variable,
+};
+pub use sizes::{Census, SizeClass, Tallies, Tally};
 
 /// A process id, as the daemon sees it.
 pub type Pid = u32;
@@ -95,7 +103,7 @@ pub struct Counters {
     pub stacks: u64,
     /// Those that reach a Python frame or the thread's root.
     pub complete_stacks: u64,
-    /// Blocks whose stack did not fit in the ring or the stack table.
+    /// Blocks whose stack did not fit in the ring, the stack table or a window.
     pub lost_stacks: u64,
     /// Writes that were not wholly searched for epochs.
     pub lost_output: u64,
@@ -103,7 +111,7 @@ pub struct Counters {
     pub merged_epochs: u64,
     /// Children that did not fit in the table of processes.
     pub untraced_processes: u64,
-    /// Mappings that did not fit in the ledger.
+    /// Mappings and GPU blocks that did not fit in the ledger.
     pub untracked_mappings: u64,
     /// Times that the ledger filled up and went on with a sparser sample.
     pub thinnings: u64,
@@ -111,7 +119,25 @@ pub struct Counters {
     pub cache_resets: u64,
     /// Additions to the page cache that did not fit in the table of files.
     pub uncounted_cache: u64,
+    /// Refusals that came too fast to be listed.
+    pub unlisted_refusals: u64,
 }
+
+/// What tracing has cost the job so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Overhead {
+    /// The CPU time that probes and the sampler have added.
+    pub added_seconds: f64,
+    /// The job's running time without that: the lesser of elapsed and CPU time.
+    pub running_seconds: f64,
+    /// Windows of heap probes.
+    pub windows: u64,
+    /// When the budget turned the heap probes off, in seconds since the trace began.
+    pub estimated_since: Option<f64>,
+}
+
+/// Processes whose RAM a span gives.
+pub const MAX_MEASURED: usize = 128;
 
 /// A stretch of the trace, and what changed in it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -122,8 +148,14 @@ pub struct Span {
     pub footprint: Footprint,
     /// The counters then.
     pub counters: Counters,
+    /// The cost so far, unless the job is only looked at.
+    pub overhead: Option<Overhead>,
     /// The step counter then.
     pub step: Option<Step>,
+    /// The job's GPUs then.
+    pub devices: Vec<DeviceUse>,
+    /// The largest processes then, each with its part in the job's RAM.
+    pub processes: Vec<(Pid, u64)>,
     /// What changed, clues included.
     pub deltas: Vec<Delta>,
 }
@@ -141,6 +173,8 @@ pub struct Epoch {
     pub seconds: f64,
     /// What was gained by degrees within it, and released again.
     pub piled_bytes: u64,
+    /// The same on GPUs.
+    pub device_piled_bytes: u64,
     /// For the stacks that grew most.
     pub timings: Vec<Timing>,
     /// Its changes, those of its ticks included.
@@ -166,6 +200,10 @@ pub struct Snapshot {
     pub without_probes: bool,
     /// Whether the sampler is offered to the job.
     pub with_sampler: bool,
+    /// Whether intervals were asked for, and so are the epochs that the user means.
+    pub fixed_intervals: bool,
+    /// Whether the holders of leaks are sought.
+    pub with_holders: bool,
     /// The job's memory at the start.
     pub footprint: Footprint,
 }
@@ -186,6 +224,13 @@ pub struct Notice {
     pub message: String,
     /// Whether the ledger is incomplete because of this, so that a verdict needs more proof.
     pub weakens_evidence: bool,
+}
+
+impl Notice {
+    /// One that leaves the evidence whole.
+    pub fn remark(code: &str, message: String) -> Self {
+        Self { code: code.to_owned(), message, weakens_evidence: false }
+    }
 }
 
 /// Why a trace ended.
@@ -221,6 +266,10 @@ pub enum Update {
     Member(Member),
     /// The kernel has killed this process for memory.
     Killed(Pid),
+    /// An allocation has failed. The span before it ends at that moment.
+    Refused(Refusal),
+    /// A holder has been sought.
+    Search(Search),
     /// Always last.
     End(Ending),
 }

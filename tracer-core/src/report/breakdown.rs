@@ -89,6 +89,24 @@ impl Breakdown {
         Self { growth, live_heap, python_objects, mappings, shared, ..Self::default() }
     }
 
+    pub(super) fn rates_mut(&mut self) -> [&mut i64; 13] {
+        [
+            &mut self.growth,
+            &mut self.live_heap,
+            &mut self.allocator_slack,
+            &mut self.opaque_heap,
+            &mut self.python_objects,
+            &mut self.mappings,
+            &mut self.shared,
+            &mut self.thread_stacks,
+            &mut self.copy_on_write,
+            &mut self.mapped_files,
+            &mut self.swap,
+            &mut self.page_cache,
+            &mut self.unexplained,
+        ]
+    }
+
     /// Each cause, in words.
     pub fn causes(&self) -> [(&'static str, i64); 11] {
         [

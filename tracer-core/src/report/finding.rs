@@ -1,16 +1,18 @@
 //! One cause of growth, with its site.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::advice::advice;
+use super::advice::{advice, fix};
 use super::forecast::Pace;
+use super::holder::{Answer, HolderView};
 use super::{Cause, Verdict};
 use crate::blame::{self, Rank};
 use crate::boundaries::Boundaries;
 use crate::model::{Amount, Frame, Language, Memory, Pid, Pool, Role, StackEnd, StackId};
 use crate::sites::{Kind, Part, Site};
+use crate::timeline::{History, Timeline};
 use crate::trend::{self, Shape};
 use crate::verdict::Judged;
 
@@ -18,9 +20,13 @@ use crate::verdict::Judged;
 const MAX_PIDS: usize = 256;
 /// Allocations that are spread evenly over an epoch deviate by 0.29 of it.
 const BURST_SPREAD: f64 = 0.15;
+/// With fewer ticks than this, an epoch's estimates have no phase.
+const MIN_TICKS: usize = 5;
+/// How far out a site's share of a class can be, since windows see only moments of each.
+const ROUGH_FACTOR: f64 = 2.0;
 
 /// How a finding's figures were obtained.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Evidence {
     /// Every block was counted.
@@ -28,7 +34,7 @@ pub enum Evidence {
     /// Small blocks were sampled and weighted.
     Sampled,
     /// The site is likely rather than certain: page faults or holes point to it, it made an allocator
-    /// grow, or it replaced older blocks.
+    /// grow, it replaced older blocks, or it was seen only in windows.
     Inferred,
 }
 
@@ -55,6 +61,8 @@ pub struct Finding {
     pub cause: Cause,
     /// Where the memory lives.
     pub memory: Memory,
+    /// The GPUs on which it grows, where they are known.
+    pub devices: Vec<u32>,
     /// The rate; 0 once growth has stopped.
     pub bytes_per_epoch: i64,
     /// The rate's 95% interval, where growth is firm.
@@ -81,10 +89,17 @@ pub struct Finding {
     pub slowing: bool,
     /// How the figures were obtained.
     pub evidence: Evidence,
+    /// Whether the budget had turned its probes off for part of it, so that only totals were followed.
+    pub estimated: bool,
+    /// Whether older blocks of its size were being freed, so that it may be a full cache beside the real site.
+    pub ambiguous: bool,
     /// The processes in which it grows.
     pub pids: Vec<Pid>,
     /// Their roles, each once.
     pub roles: Vec<String>,
+    /// The machines on which it grows, where the job has several.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<String>,
     /// What to do.
     pub advice: &'static str,
     /// The frame to read first.
@@ -95,8 +110,15 @@ pub struct Finding {
     pub site_index: Option<usize>,
     /// Why the stack's native frames end where they do.
     pub stack_end: StackEnd,
-    /// What keeps the memory alive; null when unknown, which it is in this version.
-    pub holder: Option<()>,
+    /// What keeps the memory alive, if that was confirmed.
+    pub holder: Option<HolderView>,
+    /// Otherwise why not, if a holder was to be expected.
+    pub holder_reason: Option<String>,
+    /// Whether nothing points to the blocks any more.
+    pub lost: bool,
+    /// Each of the site's stacks that grew, with its share.
+    #[serde(skip)]
+    pub(crate) shares: Vec<(StackId, f64)>,
 }
 
 /// A frame as reports show it.
@@ -141,7 +163,7 @@ impl From<&Frame> for FrameView {
 
 impl Finding {
     pub(super) fn of(boundaries: &Boundaries<'_>, judged: &Judged<'_>, pace: &Pace) -> Self {
-        let (timeline, parts) = (boundaries.timeline, judged.group.map_or(&[][..], |group| &group.parts));
+        let (timeline, parts) = (boundaries.timeline, &judged.parts());
         let (mut total, mut by_stack, mut by_pid) = (Amount::default(), BTreeMap::new(), BTreeMap::new());
         for Part { stack, pool, pid, history } in parts {
             let change = history.change(&judged.points);
@@ -149,8 +171,17 @@ impl Finding {
             *by_stack.entry((*stack, *pool)).or_insert(0.0) += change.growth() as f64;
             *by_pid.entry(*pid).or_insert(0.0) += change.growth() as f64;
         }
-        let heaviest = by_stack.into_iter().max_by(|a, b| f64::total_cmp(&a.1, &b.1));
+        let notable = by_stack.iter().filter(|(_, grown)| **grown > total.growth().max(0) as f64 / 100.0);
+        let devices: BTreeSet<_> =
+            notable.filter_map(|(&(stack, _), _)| timeline.device(stack)).chain(judged.device).collect();
+        let grown = || by_stack.iter().filter(|(_, grown)| **grown > 0.0);
+        let all: f64 = grown().map(|(_, grown)| grown).sum();
+        let mut shares: Vec<_> = grown().map(|(&(stack, _), grown)| (stack, grown / all)).collect();
+        // Of sites that were judged together, none is known to be the one.
+        let is_merged = judged.group.is_some_and(|group| group.merged > 0);
+        let heaviest = by_stack.into_iter().max_by(|a, b| f64::total_cmp(&a.1, &b.1)).filter(|_| !is_merged);
         let (stack, pool) = heaviest.map_or((StackId::UNKNOWN, Pool::Heap), |(key, _)| key);
+        shares.extend((all == 0.0).then_some((stack, 1.0)));
         let frames = timeline.frames(stack);
         let largest = by_pid.values().copied().fold(0.0, f64::max);
         let pids = by_pid.into_iter().filter(|&(_, grown)| grown > largest / 10.0).map(|(pid, _)| pid);
@@ -162,15 +193,27 @@ impl Finding {
         };
         let has_blocks = judged.cause == Cause::Allocations && total.bytes > 0;
         let is_guess = judged.group.is_some_and(|group| {
-            group.site == Site::Arenas || matches!(group.kind, Kind::Clue(clue) if clue != Pool::AtPeak)
+            group.site == Site::Arenas || matches!(group.kind, Kind::Clue(clue) if !matches!(clue, Pool::AtPeak | Pool::AtDevicePeak))
         });
+        let (estimates, rest): (Vec<Part<'_>>, _) = parts.iter().partition(|part| part.history.is_estimated);
+        let [estimated, seen] = [estimates, rest].map(|parts| {
+            parts.iter().map(|part| part.history.change(&judged.points).growth() as f64).sum::<f64>()
+        });
+        let is_estimated = estimated.abs() > seen.abs() / 20.0;
+        let is_mostly = |figure: fn(&History) -> f64| {
+            is_estimated
+                && parts.iter().map(|part| figure(part.history)).sum::<f64>() > (estimated + seen).abs() / 2.0
+        };
+        let answer = Answer::of(timeline, judged);
+        let leeway = if is_mostly(|history| history.rough_bytes) { ROUGH_FACTOR } else { 1.0 };
         Self {
             verdict: judged.verdict,
             cause: judged.cause,
             memory: judged.memory,
+            devices: devices.into_iter().collect(),
             bytes_per_epoch: rate.round() as i64,
             bytes_per_epoch_interval: growth
-                .map(|growth| [growth.slope.low as i64, growth.slope.high as i64]),
+                .map(|growth| [(growth.slope.low / leeway) as i64, (growth.slope.high * leeway) as i64]),
             bytes_per_hour: (rate * 3600.0 / pace.seconds) as i64,
             bytes_per_1000_steps: pace.steps.map(|steps| (rate * 1000.0 / steps) as i64),
             blocks_per_epoch: if has_blocks {
@@ -181,51 +224,69 @@ impl Finding {
             holes_per_epoch: judged.holes as i64,
             bytes: judged.gained() as i64,
             growing_epochs: judged.epochs,
-            period: growth.filter(|growth| growth.is_periodic).map(|growth| growth.period),
+            period: growth.filter(|growth| growth.is_periodic && !is_estimated).map(|growth| growth.period),
             phase: growth.and_then(|_| phase(boundaries, parts)),
             resting_epochs: if let Shape::Filled { rest, .. } = judged.shape { Some(rest) } else { None },
             slowing: matches!(judged.shape, Shape::Unsettled { slowing: true, .. }),
+            estimated: is_estimated,
+            ambiguous: judged.cause == Cause::Allocations
+                && growth.is_some()
+                && (total.replaced > total.bytes.max(0) / 3 || is_mostly(|history| history.ambiguous_bytes)),
             evidence: if is_guess
+                || estimated > 4.0 * seen.max(0.0)
                 || total.replaced > total.bytes / 2
                 || pool == Pool::Mapping && grew_an_allocator(&frames)
             {
                 Evidence::Inferred
-            } else if parts.iter().any(|part| part.history.sampled) {
+            } else if is_estimated || parts.iter().any(|part| part.history.sampled) {
                 Evidence::Sampled
             } else {
                 Evidence::Exact
             },
             roles: timeline.roles(&pids),
             pids,
-            advice: advice(judged, &frames),
+            advice: fix(judged, &answer).unwrap_or_else(|| advice(timeline, judged, &frames)),
             site: timeline.site(stack).map(FrameView::from),
             site_index: blame::site(&frames),
             stack: frames.into_iter().map(FrameView::from).collect(),
             stack_end: timeline.stack(stack).map_or(StackEnd::NotCopied, |stack| stack.end),
-            holder: None,
+            holder: answer.holder,
+            holder_reason: answer.reason,
+            lost: answer.is_lost,
+            nodes: Vec::new(),
+            shares,
         }
     }
 }
 
+/// When the parts allocated what they kept in the epoch between two points: bytes, mean and spread.
+fn timings(timeline: &Timeline, parts: &[Part<'_>], [start, end]: [usize; 2]) -> Vec<[f64; 3]> {
+    let timed = timeline.points[end].epoch.iter().flat_map(|epoch| &epoch.timings);
+    // The parts are in order of stack.
+    let timed = timed.filter(|timing| parts.binary_search_by_key(&timing.stack, |part| part.stack).is_ok());
+    let timed = timed.map(|timing| [timing.bytes as f64, timing.mean_seconds, timing.spread_seconds]);
+    // An estimate is timed only by the ticks.
+    let estimates = parts.iter().filter(|part| part.history.is_estimated && end - start >= MIN_TICKS);
+    let ticked =
+        estimates.flat_map(|part| part.history.within(&(start + 1..end + 1))).map(|&(point, amount)| {
+            let [from, to] = [point - 1, point].map(|point| timeline.points[point as usize].seconds);
+            [amount.bytes as f64, (from + to) / 2.0 - timeline.points[start].seconds, 0.0]
+        });
+    timed.chain(ticked).collect()
+}
+
 fn phase(boundaries: &Boundaries<'_>, parts: &[Part<'_>]) -> Option<Phase> {
-    let epochs = boundaries.at().skip(1).filter_map(|point| point.epoch.as_ref());
-    let epochs = epochs.filter(|epoch| !boundaries.clock.is_arbitrary() && epoch.seconds > 0.0);
-    let (mut means, mut spreads) = (Vec::new(), Vec::new());
-    for epoch in epochs {
+    let (timeline, mut means, mut spreads) = (boundaries.timeline, Vec::new(), Vec::new());
+    for pair in boundaries.points.windows(2).filter(|_| !boundaries.clock.is_arbitrary()) {
+        let seconds = timeline.points[pair[1]].seconds - timeline.points[pair[0]].seconds;
         let (mut bytes, mut sum, mut squares) = (0.0, 0.0, 0.0);
-        // The parts are in order of stack.
-        for timing in epoch
-            .timings
-            .iter()
-            .filter(|timing| parts.binary_search_by_key(&timing.stack, |part| part.stack).is_ok())
-        {
-            let (weight, mean, spread) = (timing.bytes as f64, timing.mean_seconds, timing.spread_seconds);
+        for [weight, mean, spread] in timings(timeline, parts, [pair[0], pair[1]]) {
             (bytes, sum, squares) =
                 (bytes + weight, sum + weight * mean, squares + weight * (mean * mean + spread * spread));
         }
-        if bytes > 0.0 {
-            means.push(sum / bytes / epoch.seconds);
-            spreads.push((squares / bytes - (sum / bytes).powi(2)).max(0.0).sqrt() / epoch.seconds);
+        if bytes > 0.0 && seconds > 0.0 {
+            means.push(sum / bytes / seconds);
+            spreads.push((squares / bytes - (sum / bytes).powi(2)).max(0.0).sqrt() / seconds);
         }
     }
     (means.len() >= 2).then(|| match trend::median(means) {

@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use super::Cause;
+use super::{Cause, Verdict};
 use crate::boundaries::Boundaries;
-use crate::model::{Headroom, Limit, Memory, Step};
+use crate::model::{DeviceUse, Gpu, Headroom, Limit, Memory, Step};
 use crate::trend::{self, MIN_GROWTH};
 use crate::verdict::Judged;
 
@@ -13,6 +13,11 @@ use crate::verdict::Judged;
 pub struct Forecast {
     /// The limit that it meets first.
     pub limit: Limit,
+    /// The GPU, where that is the limit.
+    pub device: Gpu,
+    /// The machine, where the job has several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
     /// Its size.
     pub limit_bytes: u64,
     /// What is left of it at an epoch's peak.
@@ -91,9 +96,59 @@ impl Forecast {
             .filter(is_firm)
             .map(|(room, left, rate)| (room, left.max(0.0), rate));
         let (room, left, rate) = ends.min_by(|a, b| (a.1 / a.2).total_cmp(&(b.1 / b.2)))?;
+        Some(Self::after(room, left, rate, pace))
+    }
+
+    pub(super) fn on_devices(
+        boundaries: &Boundaries<'_>,
+        findings: &[Judged<'_>],
+        pace: &Pace,
+    ) -> Option<Self> {
+        let has = |verdict| {
+            findings.iter().any(|finding| finding.memory == Memory::Device && finding.verdict == verdict)
+        };
+        let leaks = has(Verdict::Leak);
+        let last = boundaries.epochs().checked_sub(1).filter(|_| leaks || has(Verdict::Fragmentation))? + 1;
+        let forecast = |used: DeviceUse| {
+            // Tensors fill the cache first; but a cache that fragments cannot be used up.
+            let taken = |used: &DeviceUse| {
+                Some(used.outside_bytes.saturating_add(if leaks {
+                    used.live_bytes
+                } else {
+                    used.reserved_bytes()
+                }))
+            };
+            let rate = trend::slope(&boundaries.on_device(used.device, taken)).rate;
+            let in_tensors =
+                trend::slope(&boundaries.on_device(used.device, |used| Some(used.live_bytes))).rate;
+            let spare = if leaks && in_tensors >= rate / 2.0 {
+                used.reserved_bytes().saturating_sub(used.peak_bytes)
+            } else {
+                0
+            };
+            let room = Headroom {
+                limit: Limit::Device,
+                limit_bytes: used.capacity_bytes?,
+                free_bytes: used.free_bytes?,
+            };
+            (rate * last as f64 >= MIN_GROWTH).then(|| Self {
+                device: used.device,
+                ..Self::after(room, room.free_bytes as f64 + spare as f64, rate, pace)
+            })
+        };
+        boundaries
+            .devices_in(last)
+            .into_iter()
+            .filter_map(forecast)
+            .min_by(|a, b| a.epochs.total_cmp(&b.epochs))
+    }
+
+    fn after(room: Headroom, left: f64, rate: f64, pace: &Pace) -> Self {
         let steps = pace.steps.map(|steps| (steps * left / rate) as u64);
-        Some(Self {
+        Self {
             limit: room.limit,
+            device: None,
+            node: None,
             limit_bytes: room.limit_bytes,
             headroom_bytes: left as u64,
             epochs: left / rate,
@@ -101,6 +156,6 @@ impl Forecast {
             steps,
             at_step: pace.reading.zip(steps).map(|(reading, steps)| reading.shown.saturating_add(steps)),
             last_step: pace.reading.and_then(|reading| reading.total),
-        })
+        }
     }
 }

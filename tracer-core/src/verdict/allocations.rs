@@ -10,6 +10,17 @@ use crate::units::bytes;
 
 /// A leak below this share of the job's, and below [`MIN_GROWTH`], is not listed.
 const MINOR_SHARE: f64 = 0.02;
+/// About what one sample stands for at a busy site. The error of its estimate is the root of that times its size.
+const SAMPLE_BYTES: f64 = 64.0 * 1024.0;
+/// A rise of so many errors is no luck.
+const LUCKY_ERRORS: f64 = 4.0;
+
+/// Drops minor sites, unless they are most of the leak.
+fn drop_minor(sites: &mut Vec<Judged<'_>>, is_minor: impl Fn(&Judged<'_>) -> bool) {
+    let balance: f64 =
+        sites.iter().map(|site| if is_minor(site) { -site.gained() } else { site.gained() }).sum();
+    sites.retain(|site| balance < 0.0 || !is_minor(site));
+}
 
 fn is_among(group: &Group<'_>, findings: &[Judged<'_>]) -> bool {
     findings.iter().any(|finding| finding.group.is_some_and(|other| other.site == group.site))
@@ -30,20 +41,85 @@ impl<'a> Judge<'a> {
         Judged { group: Some(group), memory, ..self.finding(verdict, cause, levels, shape) }
     }
 
+    /// Whether a site may be a full cache of uneven entries: its bytes can then rise for long by chance.
+    fn may_wander(&self, group: &Group<'_>) -> bool {
+        let mut total = Amount::default();
+        group.histories().for_each(|history| total += history.change(&self.boundaries.span()));
+        let blocks = || self.boundaries.levels(group.histories(), |amount| amount.blocks);
+        matches!(group.site, Site::Sized(_))
+            || total.replaced > total.bytes / 2
+            || !matches!(trend::classify(&blocks()), Shape::Growing(_))
+    }
+
+    /// What a rising site does, if its rise may be the luck of the draw. Blocks that are replaced are sampled
+    /// afresh, so their estimate drifts while the job's RAM stays level.
+    fn but_for_luck(&self, group: &Group<'_>, levels: &[f64]) -> Option<Shape> {
+        let is_sampled =
+            group.kind == Kind::Allocated(Memory::Host) && group.histories().any(|history| history.sampled);
+        let since = self.level_since.filter(|_| is_sampled)?;
+        let (&[first, second, .., last], tail @ &[full, _, ..]) = (levels, levels.get(since..)?) else {
+            return None;
+        };
+        if last - second < LUCKY_ERRORS * trend::largest_drop(levels) {
+            return Some(Shape::Flat);
+        }
+        // The rise of a buffer as it filled says nothing of what has followed.
+        let (bytes, drift, rest) = (full - first, last - full, tail.len() - 1);
+        let (fall, ram) = (trend::largest_drop(tail), &self.host[since..]);
+        let is_disproved = ram.iter().all(|level| (level - ram[0]).abs() < drift / 2.0);
+        let is_luck = (fall > 0.0 || is_disproved)
+            && (drift < LUCKY_ERRORS * (bytes * SAMPLE_BYTES).sqrt().max(fall)
+                || !trend::outruns_wandering(tail));
+        (is_luck && drift / (rest as f64) < bytes / since as f64 / 2.0)
+            .then_some(Shape::Filled { bytes, rest })
+    }
+
+    /// Whether a site's rise in its last `rest` epochs, though too noisy to be firm, is most of one that RAM goes on making.
+    fn may_still_grow(&self, group: &Group<'_>, levels: &[f64], rest: usize) -> bool {
+        let rise = |levels: &[f64]| levels[levels.len() - 1] - levels[levels.len() - 1 - rest];
+        group.kind == Kind::Allocated(Memory::Host)
+            && self.level_since.is_none()
+            && rise(levels).min(rise(&self.host)) >= MIN_GROWTH
+            && rise(levels) > rise(&self.host) / 2.0
+    }
+
     /// Judges the sites of one kind of memory.
     pub(super) fn weigh_allocations(&mut self, memory: Memory) {
         let mut groups: Vec<_> =
             self.groups.iter().filter(|group| group.kind == Kind::Allocated(memory)).collect();
         let (mut growing, mut settled, mut draining) = (Vec::new(), Vec::new(), 0.0);
+        let mut has_wandered = false;
         for &group in &groups {
             let levels = self.levels(&[group]);
             let falling: Vec<f64> = levels.iter().map(|level| -level).collect();
             if let Shape::Growing(growth) = trend::classify(&falling) {
                 draining += growth.slope.rate;
             }
-            match trend::classify(&levels) {
+            let shape = trend::classify(&levels);
+            let is_rising = matches!(shape, Shape::Growing(_) | Shape::Unsettled { .. });
+            let corrected =
+                self.but_for_luck(group, &levels).filter(|_| is_rising && group.site != Site::Older);
+            has_wandered |= corrected.is_some();
+            match corrected.unwrap_or(shape) {
                 _ if group.site == Site::Older => {}
                 Shape::Flat => {}
+                Shape::Growing(growth) if !trend::outruns_wandering(&levels) && self.may_wander(group) => {
+                    has_wandered |= growth.total >= MIN_GROWTH;
+                    let shape = Shape::Unsettled { bytes: growth.total, slowing: false };
+                    settled.push(self.at_site(group, memory, &levels, shape));
+                }
+                Shape::Filled { bytes, rest } if self.may_still_grow(group, &levels, rest) => {
+                    settled.push(self.at_site(
+                        group,
+                        memory,
+                        &levels,
+                        Shape::Unsettled { bytes, slowing: false },
+                    ));
+                }
+                Shape::Growing(growth) if group.histories().any(|history| history.sampled) => {
+                    let shape = Shape::Growing(trend::with_drift(growth, &levels));
+                    growing.push(self.at_site(group, memory, &levels, shape));
+                }
                 shape @ Shape::Growing(_) => growing.push(self.at_site(group, memory, &levels, shape)),
                 shape => settled.push(self.at_site(group, memory, &levels, shape)),
             }
@@ -53,17 +129,22 @@ impl<'a> Judge<'a> {
         let net = self.levels(&groups);
         let rate: f64 = growing.iter().map(Judged::rate).sum();
         let gained: f64 = growing.iter().map(Judged::gained).sum();
-        if gained >= MIN_GROWTH && draining > 0.75 * rate {
+        let net_growth = match trend::classify(&net) {
+            Shape::Growing(growth) if growth.total >= MIN_GROWTH => Some(growth),
+            _ => None,
+        };
+        let outgrows_what_is_freed = net_growth.is_some() && trend::outruns_wandering(&net);
+        if gained >= MIN_GROWTH && draining > 0.75 * rate && !outgrows_what_is_freed {
             self.remarks.push(format!(
                 "Some sites gain {} per epoch, but as much is freed elsewhere: new memory is replacing old.",
                 bytes(rate as i64)
             ));
         } else if gained >= MIN_GROWTH {
-            growing.retain(|site| site.gained() >= MIN_GROWTH || site.rate() >= MINOR_SHARE * rate);
+            drop_minor(&mut growing, |site| site.gained() < MIN_GROWTH && site.rate() < MINOR_SHARE * rate);
             self.confirm(memory, rate, growing);
-        } else if let Shape::Growing(growth) = trend::classify(&net)
-            && growth.total >= MIN_GROWTH
+        } else if let Some(growth) = net_growth
             && is_scattered(&settled, growth)
+            && (!has_wandered || trend::outruns_wandering(&net))
         {
             let sites = self.share_out(&groups, memory, &net, growth);
             settled.retain(|other| !other.group.is_some_and(|group| is_among(group, &sites)));
@@ -137,10 +218,10 @@ impl<'a> Judge<'a> {
                 Shape::Growing(Growth { slope, total: net.total * share, ..net }),
             )
         };
-        shares
-            .filter(|&(group, share)| group.site != Site::Older && share >= MINOR_SHARE)
-            .map(judged)
-            .collect()
+        let mut sites: Vec<_> =
+            shares.filter(|&(group, share)| group.site != Site::Older && share > 0.0).map(judged).collect();
+        drop_minor(&mut sites, |site| site.gained() < MINOR_SHARE * net.total);
+        sites
     }
 
     /// Mappings take no RAM until they are touched, and `madvise` can empty them again.
@@ -163,11 +244,12 @@ impl<'a> Judge<'a> {
         idle
     }
 
-    /// Accepts leaks, unless the ledger may have missed their frees and the kernel's figures disagree.
+    /// Accepts leaks, unless the ledger may have missed their frees and the kernel's or the framework's figures disagree.
     fn confirm(&mut self, memory: Memory, rate: f64, mut sites: Vec<Judged<'a>>) {
-        let resident = trend::slope(&self.host).rate;
+        let resident =
+            if memory == Memory::Device { self.counted_on_devices() } else { trend::slope(&self.host).rate };
         let agrees = resident >= rate / 2.0;
-        if self.ledger_incomplete && (memory == Memory::Device || !agrees) {
+        if self.ledger_incomplete && !agrees {
             sites.iter_mut().for_each(|site| site.verdict = Verdict::Inconclusive);
             self.doubts.push(format!(
                 "Allocations seem to grow by {} per epoch, but frees may have been missed and the job's measured memory \

@@ -4,19 +4,26 @@
 //! must agree before the answer is confident.
 
 mod allocations;
+mod devices;
+mod kinds;
 mod pages;
 mod peaks;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::boundaries::Boundaries;
-use crate::model::{Ending, Memory, Pool};
-use crate::report::{Cause, Verdict};
-use crate::sites::{self, Group};
-use crate::trend::{MIN_EPOCHS, Shape};
+use crate::model::{Ending, Gpu, Memory, Pool};
+use crate::sites::{self, Group, Kind, Part};
+use crate::trend::{self, MIN_EPOCHS, Shape};
 use crate::units::plural;
+pub use kinds::{Cause, Verdict};
+pub(crate) use pages::SHARE_OF_JOB;
+
+pub(crate) const TOO_EARLY: &str =
+    "Memory rose, but it is too early to tell a leak from a buffer that fills. Trace more epochs.";
 
 /// A cause of growth with its verdict.
 #[derive(Clone)]
@@ -28,6 +35,8 @@ pub(crate) struct Judged<'a> {
     pub(crate) verdict: Verdict,
     pub(crate) cause: Cause,
     pub(crate) memory: Memory,
+    /// Its GPU, where it has no site to tell of that.
+    pub(crate) device: Gpu,
     pub(crate) shape: Shape,
     /// In how many epochs it grew, or piled up.
     pub(crate) epochs: usize,
@@ -51,6 +60,26 @@ impl<'a> Judged<'a> {
         if let Shape::Growing(growth) = self.shape { growth.slope.rate } else { 0.0 }
     }
 
+    /// What it has gained by growing, one-off jumps aside.
+    pub(crate) fn growth(&self) -> Option<f64> {
+        if let Shape::Growing(growth) = self.shape { Some(growth.total) } else { None }
+    }
+
+    /// Its site's parts, without the stacks that took a workspace which dwarfs its growth.
+    pub(crate) fn parts(&self) -> Vec<Part<'a>> {
+        let mut parts = self.group.map(|group| group.parts.clone()).unwrap_or_default();
+        let Some(growth) = self.growth().filter(|_| self.cause == Cause::Allocations) else { return parts };
+        let mut gains = BTreeMap::<_, f64>::new();
+        for part in &parts {
+            *gains.entry(part.stack).or_default() += part.history.change(&self.points).growth() as f64;
+        }
+        gains.retain(|_, gain| *gain <= 2.0 * growth);
+        if gains.values().sum::<f64>() >= growth / 2.0 {
+            parts.retain(|part| gains.contains_key(&part.stack));
+        }
+        parts
+    }
+
     /// The part of it that is down to one site.
     fn part(&self, group: &'a Group<'a>, share: f64) -> Self {
         Self {
@@ -69,6 +98,8 @@ pub(crate) struct Judgement<'a> {
     pub(crate) findings: Vec<Judged<'a>>,
     /// Why the verdict is `inconclusive`, each with what to do next.
     pub(crate) doubts: Vec<String>,
+    /// Why the job could not be called healthy even without its findings.
+    pub(crate) gaps: Vec<String>,
     /// What else was seen.
     pub(crate) remarks: Vec<String>,
 }
@@ -78,6 +109,8 @@ struct Judge<'a> {
     groups: &'a [Group<'a>],
     /// The job's memory at each boundary.
     host: Vec<f64>,
+    /// The boundary since which that has been flat, if it ends so.
+    level_since: Option<usize>,
     /// Frees may have been missed, or allocations.
     ledger_incomplete: bool,
     findings: Vec<Judged<'a>>,
@@ -88,19 +121,26 @@ struct Judge<'a> {
 pub(crate) fn judge<'a>(boundaries: &'a Boundaries<'a>, groups: &'a [Group<'a>]) -> Judgement<'a> {
     let (counters, notices) = (boundaries.timeline.counters, &boundaries.timeline.notices);
     let losses = [counters.lost_events, counters.untracked_mappings, counters.untraced_processes];
+    let host = boundaries.measured(|footprint| footprint.host_bytes);
     let mut judge = Judge {
         boundaries,
         groups,
-        host: boundaries.measured(|footprint| footprint.host_bytes),
+        level_since: match trend::classify(&host) {
+            Shape::Flat => Some(1),
+            Shape::Filled { rest, .. } => Some(host.len() - 1 - rest),
+            _ => None,
+        },
+        host,
         ledger_incomplete: losses != [0; 3] || notices.iter().any(|notice| notice.weakens_evidence),
         findings: Vec::new(),
         doubts: Vec::new(),
         remarks: Vec::new(),
     };
-    for memory in [Memory::Host, Memory::Shared, Memory::Device] {
+    for memory in [Memory::Host, Memory::Shared, Memory::Pinned, Memory::Device] {
         judge.weigh_allocations(memory);
     }
     judge.weigh_pages();
+    judge.weigh_devices();
     judge.require_epochs();
     judge.weigh_peaks();
     judge.conclude()
@@ -109,9 +149,19 @@ pub(crate) fn judge<'a>(boundaries: &'a Boundaries<'a>, groups: &'a [Group<'a>])
 impl<'a> Judge<'a> {
     /// A finding without a site, for a series with a shape.
     fn finding(&self, verdict: Verdict, cause: Cause, levels: &[f64], shape: Shape) -> Judged<'a> {
-        let (points, memory) = (self.boundaries.span(), Memory::Host);
-        let mut judged =
-            Judged { group: None, points, verdict, cause, memory, shape, epochs: 0, height: 0.0, holes: 0.0 };
+        let (points, memory, device) = (self.boundaries.span(), Memory::Host, None);
+        let mut judged = Judged {
+            group: None,
+            points,
+            verdict,
+            cause,
+            memory,
+            device,
+            shape,
+            epochs: 0,
+            height: 0.0,
+            holes: 0.0,
+        };
         let notable = judged.gained() / levels.len() as f64 / 10.0;
         judged.epochs = levels.windows(2).filter(|pair| pair[1] - pair[0] > notable).count();
         judged
@@ -119,9 +169,21 @@ impl<'a> Judge<'a> {
 
     /// Shares a finding out among the sites that a clue points to. Without any, it stays whole.
     fn by_clue(&self, whole: Judged<'a>, clue: Pool) -> Vec<Judged<'a>> {
-        let shares = sites::shares(self.groups, clue, &whole.points);
+        let points = self.after_start_up(&whole, clue).unwrap_or(whole.points.clone());
+        let shares = sites::shares(self.groups, clue, &points);
         let parts: Vec<_> = shares.into_iter().map(|(group, share)| whole.part(group, share)).collect();
         if parts.is_empty() { vec![whole] } else { parts }
+    }
+
+    /// A rate leaves out what happens once at the start, such as a fork, and so must the shares of it.
+    /// `None` if the clue says too little of the later epochs.
+    fn after_start_up(&self, whole: &Judged<'a>, clue: Pool) -> Option<Range<usize>> {
+        let (epochs, early) = (self.boundaries.epochs(), self.boundaries.epochs().div_ceil(4));
+        let later = self.boundaries.points.get(early)? + 1..whole.points.end;
+        let pointed = self.groups.iter().filter(|group| group.kind == Kind::Clue(clue));
+        let (seen, grown) =
+            (pointed.map(|group| group.gain(&later)).sum::<f64>(), whole.rate() * (epochs - early) as f64);
+        (grown > 0.0 && seen >= grown / 4.0).then_some(later)
     }
 
     fn has(&self, wanted: impl Fn(Verdict) -> bool) -> bool {
@@ -137,12 +199,16 @@ impl<'a> Judge<'a> {
         }
     }
 
-    /// Why a job without a harmful finding cannot be called healthy.
+    /// Why a job cannot be called healthy, whatever its findings.
     fn doubt_health(&mut self) {
         let (boundaries, timeline) = (self.boundaries, self.boundaries.timeline);
         if !timeline.kills.is_empty() {
             let doubt = "The job was killed for memory, but nothing in it was seen to grow towards that. It may need \
                  more than its limit, or share that with something else. Raise the limit, or trace it from its start.";
+            self.doubts.push(doubt.into());
+        } else if self.died_of_refusal() {
+            let doubt = "The job ran out of GPU memory, but nothing in it was seen to grow from epoch to epoch. One epoch may \
+                 need more than there is: see which lines held it.";
             self.doubts.push(doubt.into());
         } else if boundaries.epochs() < MIN_EPOCHS || boundaries.improvised {
             let ended =
@@ -155,31 +221,47 @@ impl<'a> Judge<'a> {
             let doubt = "Without a view of its allocations, a leak cannot be told from heap holes or ruled out. \
                  Start the job with `leakline run`, or attach as root.";
             self.doubts.push(doubt.into());
+        } else if timeline.notices.iter().any(|notice| notice.code == "tensors_unseen") {
+            let doubt = "A framework's tensors could not be followed, so a leak of them cannot be ruled out. See the note below.";
+            self.doubts.push(doubt.into());
+        } else if self
+            .findings
+            .iter()
+            .any(|finding| finding.memory == Memory::Device && finding.cause == Cause::Resident)
+        {
+            let doubt =
+                "The job's GPU memory grows, by NVML, but no allocation that was seen accounts for that.";
+            self.doubts.push(doubt.into());
         } else if timeline.ending == Some(Ending::Yielded) {
             let doubt =
                 "Memory ran so short that the trace had to end. Run leakline outside the job's cgroup.";
             self.doubts.push(doubt.into());
-        } else if self.doubts.is_empty() && self.has(|verdict| verdict == Verdict::Inconclusive) {
-            let doubt = "Memory rose, but it is too early to tell a leak from a buffer that fills. Trace more epochs.";
-            self.doubts.push(doubt.into());
-        } else if self.doubts.is_empty() && boundaries.clock.is_arbitrary() {
-            let remark = "These are not the job's own epochs. A leak that comes less often than the trace is long, as \
-                 at an evaluation, would not have shown.";
-            self.remarks.push(remark.into());
         }
     }
 
     fn conclude(mut self) -> Judgement<'a> {
+        self.doubt_health();
+        let gaps = self.doubts.clone();
         if self.has(Verdict::is_harmful) {
             self.doubts.clear();
-        } else {
-            self.doubt_health();
+        } else if gaps.is_empty() && self.has(|verdict| verdict == Verdict::Inconclusive) {
+            self.doubts.push(TOO_EARLY.into());
+        } else if gaps.is_empty() && self.boundaries.clock.is_arbitrary() {
+            let remark = "These are not the job's own epochs. A leak that comes less often than the trace is long, as \
+                 at an evaluation, would not have shown.";
+            self.remarks.push(remark.into());
         }
         let timeline = self.boundaries.timeline;
         if self.boundaries.improvised && timeline.true_epochs().next().is_none() && timeline.kills.is_empty()
         {
             let remark = "No epoch ended during the trace: this memory may yet be released when one does.";
             self.remarks.extend(self.has(|verdict| verdict == Verdict::Leak).then(|| remark.into()));
+        }
+        if let merged @ 1.. = self.groups.iter().map(|group| group.merged as u64).sum() {
+            let sites = plural(merged, "minor site");
+            self.remarks.push(format!(
+                "{sites} were judged together, to save time. A shorter range of --epochs parts more of them."
+            ));
         }
         let epochs = self.boundaries.epochs() as f64;
         // A cause is as large as all its sites together, and the holes that they pin.
@@ -200,6 +282,6 @@ impl<'a> Judge<'a> {
             _ if !self.doubts.is_empty() => Verdict::Inconclusive,
             first => first.map_or(Verdict::Steady, |finding| finding.verdict),
         };
-        Judgement { verdict, findings: self.findings, doubts: self.doubts, remarks: self.remarks }
+        Judgement { verdict, findings: self.findings, doubts: self.doubts, gaps, remarks: self.remarks }
     }
 }

@@ -8,8 +8,11 @@ use crate::trend::{self, Growth, MIN_EPOCHS, MIN_GROWTH, Shape};
 use crate::units::bytes;
 
 /// Healthy jobs copy some pages and open some holes. They count from this share of the job.
-const SHARE_OF_JOB: f64 = 0.05;
+pub(crate) const SHARE_OF_JOB: f64 = 0.05;
+/// Growth that is uneven, or has stopped, counts from this share.
+const GREAT_SHARE: f64 = 5.0 * SHARE_OF_JOB;
 const MIN_PERIODS: usize = 8;
+const MIN_BLURRED_STEPS: usize = 6;
 /// Waiting for memory for this share of the time is thrashing.
 const THRASHING: f64 = 0.05;
 
@@ -61,7 +64,10 @@ fn regular(levels: &[f64]) -> Option<(Growth, bool)> {
         _ => return None,
     };
     let covered = growth.steps * if growth.steps >= MIN_PERIODS { growth.period } else { 1 };
-    (growth.total >= MIN_GROWTH && covered * 4 >= epochs * 3).then_some((growth, slowing))
+    // Growth at an epoch's very end races its measurement, and falls now into that epoch and now into the next.
+    let is_blurred = growth.steps >= MIN_BLURRED_STEPS
+        && levels.windows(3).all(|two_epochs| two_epochs[2] - two_epochs[0] > growth.slope.rate / 2.0);
+    (growth.total >= MIN_GROWTH && (covered * 4 >= epochs * 3 || is_blurred)).then_some((growth, slowing))
 }
 
 fn heap(causes: &Causes) -> u64 {
@@ -82,23 +88,67 @@ impl<'a> Judge<'a> {
         {
             let walks = Walks { gap: (last - first) as f64 / (at.len() - 1) as f64, at };
             is_explained = self.weigh_copies(&walks) | self.weigh_holes(&walks) | self.weigh_filling(&walks);
+            self.check_estimates(&walks);
         }
         let live = self.boundaries.live(Pool::is_in_ram);
         let rest: Vec<f64> = self.host.iter().zip(&live).map(|(host, live)| host - live).collect();
         if let Some((growth, _)) = regular(&self.host).and(regular(&rest)).filter(|_| !is_explained) {
-            self.doubts.push(format!(
+            let doubt = format!(
                 "The job's memory grows by {} per epoch beyond its live allocations, and the cause did not show. \
                  Suspect an allocator that was not probed; if the job is very large, trace more epochs.",
                 bytes(growth.slope.rate as i64)
-            ));
+            );
+            // Where allocations may have been missed, any growth may be a leak.
+            let counts = self.is_large(growth.total) || self.ledger_incomplete;
+            if counts { &mut self.doubts } else { &mut self.remarks }.push(doubt);
         }
+        self.check_ledger();
         self.weigh_page_cache();
         self.weigh_dev_shm();
     }
 
+    /// Where allocations may have been missed, a job that still grows is not healthy, however unevenly it does.
+    fn check_ledger(&mut self) {
+        let gained = match trend::classify(&self.host) {
+            Shape::Growing(growth) => growth.total,
+            Shape::Unsettled { bytes, slowing: false } => bytes,
+            _ => return,
+        };
+        let is_clear = self.doubts.is_empty() && !self.has(Verdict::is_harmful);
+        if self.ledger_incomplete && is_clear && gained >= MIN_GROWTH && self.is_large(gained) {
+            self.doubts.push(format!(
+                "The job's memory has grown by {}, and some of its allocations were not seen. Trace it for longer, or \
+                 from its start with `leakline run`.",
+                bytes(gained as i64)
+            ));
+        }
+    }
+
+    /// A count of the heap that fails leaves its last figures standing, which reads as a rest. The walks
+    /// measure the same heap in another way.
+    fn check_estimates(&mut self, walks: &Walks) {
+        let is_estimated =
+            self.boundaries.timeline.overhead.is_some_and(|cost| cost.estimated_since.is_some());
+        if let Shape::Growing(growth) = trend::classify(&walks.of(|causes| causes.live_heap))
+            && is_estimated
+            && self.is_large(growth.total)
+            && !self.has(Verdict::is_harmful)
+        {
+            self.doubts.push(format!(
+                "The live heap grows by {} per epoch, but its counts by size do not show where. Raise --burst or \
+                 --budget, or use `leakline run`.",
+                bytes((growth.slope.rate / walks.gap) as i64)
+            ));
+        }
+    }
+
+    fn is_large(&self, bytes: f64) -> bool {
+        bytes >= SHARE_OF_JOB * self.host.first().copied().unwrap_or(0.0)
+    }
+
     /// Lists regular growth that is large beside the job, and remarks on the rest.
     fn list_if_large(&mut self, finding: Judged<'a>, clue: Pool, what: &str) {
-        if finding.gained() >= SHARE_OF_JOB * self.host.first().copied().unwrap_or(0.0) {
+        if self.is_large(finding.gained()) {
             self.findings.extend(self.by_clue(finding, clue));
         } else if finding.rate() > 0.0 {
             let rate = bytes(finding.rate() as i64);
@@ -127,7 +177,8 @@ impl<'a> Judge<'a> {
 
     fn weigh_holes(&mut self, walks: &Walks) -> bool {
         // This is steadier than the slack itself, which a walk meets at some point of a step.
-        let levels = walks.beyond(&self.boundaries.live(|pool| pool == Pool::Heap), heap);
+        let levels =
+            walks.beyond(&self.boundaries.live(|pool| matches!(pool, Pool::Heap | Pool::Pooled)), heap);
         let (rate, slack) = (walks.rate(&levels), walks.rate(&walks.of(|causes| causes.allocator_slack)));
         if slack < rate / 2.0 || rate * (self.boundaries.epochs() as f64) < MIN_GROWTH {
             return false;
@@ -182,21 +233,29 @@ impl<'a> Judge<'a> {
         // The lesser of the two, so that neither a leak nor the release of untouched blocks counts.
         let (resident, levels) =
             (walks.of(written), walks.beyond(&self.boundaries.live(Pool::is_in_ram), written));
+        let share = |cause: fn(&Causes) -> u64| walks.rate(&walks.of(cause)) / walks.rate(&levels);
+        let are_stacks = share(|causes| causes.thread_stacks) > 0.5;
+        let great = MIN_GROWTH.max(GREAT_SHARE * self.host[0]);
+        let rises =
+            |least: f64| matches!(trend::classify(&resident), Shape::Growing(it) if it.total >= least);
         let shape =
             match (regular(&levels).filter(|_| regular(&resident).is_some()), trend::classify(&levels)) {
                 (Some((growth, false)), _) if growth.slope.rate >= trend::slope(&resident).rate / 10.0 => {
                     walks.per_epoch(growth)
                 }
                 (Some((growth, true)), _) => Shape::Unsettled { bytes: growth.total, slowing: true },
+                // Unlike a heap, stacks do not settle by uneven steps.
+                (None, Shape::Growing(growth)) if are_stacks && rises(MIN_GROWTH) => walks.per_epoch(growth),
+                (None, Shape::Growing(growth)) if growth.total >= great && rises(great) => {
+                    Shape::Unsettled { bytes: growth.total, slowing: false }
+                }
                 (_, filled @ Shape::Filled { bytes, .. })
-                    if bytes >= MIN_GROWTH.max(5.0 * SHARE_OF_JOB * self.host[0])
-                        && matches!(trend::classify(&resident), Shape::Filled { .. }) =>
+                    if bytes >= great && matches!(trend::classify(&resident), Shape::Filled { .. }) =>
                 {
                     filled
                 }
                 _ => return false,
             };
-        let share = |cause: fn(&Causes) -> u64| walks.rate(&walks.of(cause)) / walks.rate(&levels);
         // In a heap that cannot be read, holes look like blocks.
         let is_sure =
             if is_blind { share(|causes| causes.opaque_heap) < 0.5 } else { !self.ledger_incomplete };
@@ -207,7 +266,7 @@ impl<'a> Judge<'a> {
         };
         let mut finding =
             self.finding(verdict, if is_blind { Cause::Resident } else { Cause::Filling }, &levels, shape);
-        if verdict == Verdict::Leak && share(|causes| causes.thread_stacks) > 0.5 {
+        if verdict == Verdict::Leak && are_stacks {
             finding.cause = Cause::ThreadStacks;
         } else if verdict == Verdict::Leak && share(|causes| causes.shared) > 0.5 {
             finding.memory = Memory::Shared;

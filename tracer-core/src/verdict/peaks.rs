@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Judge, Judged};
-use crate::model::Pool;
+use crate::model::{Memory, Pool};
 use crate::report::{Cause, Verdict};
 use crate::sites::Kind;
 use crate::timeline::Point;
@@ -15,16 +15,21 @@ const MIN_COPIED: i64 = 64 << 20;
 /// A peak that leaves less than this share of a limit is near it.
 const NEAR: f64 = 0.1;
 
+fn in_ram(point: &Point) -> u64 {
+    point.footprint.host_bytes
+}
+
 impl<'a> Judge<'a> {
     pub(super) fn weigh_peaks(&mut self) {
-        let piles = self.recurring(|points| {
+        let piles = self.recurring(in_ram, |points| {
             points.last().and_then(|end| end.epoch.as_ref()).map_or(0, |end| end.piled_bytes)
         });
         let peak = piles.map(|piles| (Cause::PileUp, piles)).or_else(|| Some((Cause::Spike, self.spike()?)));
         if let Some((cause, (height, epochs, points))) = peak {
             self.list_peak(Verdict::Peak, cause, height, epochs, points);
         }
-        let copies = self.recurring(|points| {
+        self.weigh_device_piles();
+        let copies = self.recurring(in_ram, |points| {
             let most = points.iter().map(|point| point.footprint.peak_copied_bytes).max().unwrap_or(0);
             let least = points.iter().filter_map(|point| Some(point.footprint.causes?.copy_on_write)).min();
             most.saturating_sub(least.unwrap_or(most))
@@ -43,6 +48,19 @@ impl<'a> Judge<'a> {
         }
     }
 
+    fn weigh_device_piles(&mut self) {
+        let live =
+            |point: &Point| point.devices.iter().map(|used| used.live_bytes).fold(0, u64::saturating_add);
+        let piled = |points: &[Point]| {
+            points.last().and_then(|end| end.epoch.as_ref()).map_or(0, |end| end.device_piled_bytes)
+        };
+        if let Some((height, epochs, points)) = self.recurring(live, piled) {
+            let whole = self.finding(Verdict::Peak, Cause::PileUp, &[], Shape::Flat);
+            let whole = Judged { points, epochs, height, memory: Memory::Device, ..whole };
+            self.findings.extend(self.by_clue(whole, Pool::AtDevicePeak));
+        }
+    }
+
     fn list_peak(
         &mut self,
         verdict: Verdict,
@@ -57,7 +75,11 @@ impl<'a> Judge<'a> {
     }
 
     /// The usual height of what reaches a quarter of the job in two epochs or more, with their number and points.
-    fn recurring(&self, height: impl Fn(&[Point]) -> u64) -> Option<(f64, usize, Range<usize>)> {
+    fn recurring(
+        &self,
+        size: fn(&Point) -> u64,
+        height: impl Fn(&[Point]) -> u64,
+    ) -> Option<(f64, usize, Range<usize>)> {
         let points = &self.boundaries.timeline.points;
         let heights = self
             .boundaries
@@ -65,8 +87,7 @@ impl<'a> Judge<'a> {
             .true_epochs()
             .map(|epoch| (height(&points[epoch.clone()]) as f64, epoch));
         let is_large = |(height, epoch): &(f64, Range<usize>)| {
-            let size =
-                points[epoch.end - 1].footprint.host_bytes.min(points[epoch.start - 1].footprint.host_bytes);
+            let size = size(&points[epoch.end - 1]).min(size(&points[epoch.start - 1]));
             *height >= MIN_HEIGHT.max(size as f64 / 4.0)
         };
         let (heights, epochs): (Vec<_>, Vec<_>) = heights.filter(is_large).unzip();
@@ -78,8 +99,10 @@ impl<'a> Judge<'a> {
     fn spike(&self) -> Option<(f64, usize, Range<usize>)> {
         let points = &self.boundaries.timeline.points[..self.boundaries.span().end];
         let (mut floor, mut best) = (f64::INFINITY, None::<(f64, usize)>);
-        let start = points.first()?.footprint.host_bytes as f64;
-        for (index, Point { footprint, .. }) in points.iter().enumerate().rev() {
+        // The first point of a range has the peak of the epoch before.
+        let shown = self.boundaries.timeline.shown_points().start;
+        let (first, start) = (shown + usize::from(shown > 0), points.get(shown)?.footprint.host_bytes as f64);
+        for (index, Point { footprint, .. }) in points.iter().enumerate().skip(first).rev() {
             let (peak, host) = (footprint.peak_bytes as f64, footprint.host_bytes as f64);
             floor = floor.min(host);
             let height = peak - floor.max(start);
@@ -97,7 +120,13 @@ impl<'a> Judge<'a> {
     /// A job that was killed without a trend died of whatever it last allocated.
     fn weigh_last_rise(&mut self) {
         let timeline = self.boundaries.timeline;
-        let Some(&(_, death)) = timeline.kills.first() else { return };
+        let Some(&(_, death)) = timeline
+            .kills
+            .first()
+            .filter(|(_, death)| timeline.narrowed.is_none() || *death < timeline.judged_points())
+        else {
+            return;
+        };
         let mut points = timeline.stretch(death);
         // A spike can span several arbitrary epochs.
         let is_rising = |index: usize| {

@@ -1,5 +1,8 @@
 //! Verdicts on made-up traces, where a real job cannot be made to do the thing on demand.
 
+use proptest::prelude::Rng;
+use proptest::test_runner::{RngAlgorithm, TestRng};
+
 use crate::model::*;
 use crate::report::{Report, Verdict};
 use crate::timeline::Timeline;
@@ -37,7 +40,14 @@ impl Trace {
             ..self.span.footprint
         };
         let amount = Amount { bytes: live * MIB, blocks: live, replaced: 0 };
-        let delta = Delta { pid: 1, stack: StackId::FIRST, pool: Pool::Heap, amount, sampled: false };
+        let delta = Delta {
+            pid: 1,
+            stack: StackId::FIRST,
+            pool: Pool::Heap,
+            class: SizeClass::NONE,
+            amount,
+            sampled: false,
+        };
         Span { deltas: vec![delta], ..self.span.clone() }
     }
 
@@ -86,6 +96,182 @@ fn after_lost_events_a_leak_needs_the_kernel_to_agree() {
 }
 
 #[test]
+fn a_site_whose_probes_stop_has_not_stopped_growing() {
+    let mut trace = Trace::new();
+    let notice = Notice { code: "heap_unseen".into(), message: String::new(), weakens_evidence: true };
+    trace.epochs(13, 2, 2).timeline.apply(&Update::Notice(notice));
+    [0, 4, 0, 0, 6, 0, 4]
+        .into_iter()
+        .fold(&mut trace, |trace, gain| trace.epochs(1, 0, gain))
+        .check(Verdict::Inconclusive);
+}
+
+#[test]
+fn a_sampled_estimate_that_rises_by_luck_is_no_leak_unless_ram_rises_too() {
+    let estimates = [4, -1, -1, 2, 0, -2, 2, 0, 2, 0, 2];
+    for (resident, is_level) in [([26, -2, -4, 0, 1, 1, 5, 1, -5, -1, -2], true), ([1; 11], false)] {
+        let mut trace = Trace::new();
+        for (index, (live, resident)) in (1..).zip(estimates.into_iter().zip(resident)) {
+            let mut span = trace.next(1.0, live, resident);
+            span.deltas[0].sampled = true;
+            trace.timeline.apply(&Update::Epoch(Epoch {
+                index,
+                clock: Clock::Output,
+                span,
+                ..Epoch::default()
+            }));
+        }
+        let verdict = Report::of(&trace.timeline).verdict;
+        assert_eq!(verdict == Verdict::Steady, is_level, "{verdict:?}");
+    }
+}
+
+/// A buffer of 96 MiB fills in `filling` epochs, and then replaces its blocks at random. Each is sampled with one
+/// chance in `rarity`. The same line also leaks `leak` MiB per epoch.
+fn shuffled(seed: u8, filling: usize, rarity: u32, leak: i64) -> Verdict {
+    const BLOCKS: usize = 6144;
+    let mut rng = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]);
+    let (mut trace, mut buffer) = (Trace::new(), Vec::new());
+    for index in 1..=16 {
+        let (before, count): (i64, _) = (buffer.iter().sum(), buffer.len());
+        for _ in 0..BLOCKS / filling {
+            let weight = i64::from(rarity) * i64::from(rng.next_u32().is_multiple_of(rarity));
+            match buffer.len() {
+                BLOCKS => buffer[rng.next_u32() as usize % BLOCKS] = weight,
+                _ => buffer.push(weight),
+            }
+        }
+        let blocks = buffer.iter().sum::<i64>() - before + 64 * leak;
+        let mut span = trace.next(1.0, 0, (buffer.len() - count) as i64 / 64 + leak);
+        span.deltas[0].amount = Amount { bytes: blocks * MIB / 64, blocks, replaced: 0 };
+        span.deltas[0].sampled = true;
+        trace.timeline.apply(&Update::Epoch(Epoch { index, clock: Clock::Output, span, ..Epoch::default() }));
+    }
+    Report::of(&trace.timeline).verdict
+}
+
+#[test]
+fn a_full_buffer_is_bounded_however_its_sample_drifts() {
+    for (filling, rarity) in [(2, 3), (6, 3), (6, 8), (8, 2)] {
+        for seed in 0..48 {
+            assert_eq!(shuffled(seed, filling, rarity, 0), Verdict::Bounded, "{seed} {filling} {rarity}");
+        }
+    }
+}
+
+#[test]
+fn a_leak_on_the_line_of_a_sampled_buffer_still_shows() {
+    let verdicts = Vec::from_iter((0..48).map(|seed| shuffled(seed, 6, 3, 3)));
+    let count = |wanted| verdicts.iter().filter(|&&verdict| verdict == wanted).count();
+    assert!(
+        count(Verdict::Leak) >= 40 && count(Verdict::Leak) + count(Verdict::Inconclusive) == 48,
+        "{verdicts:?}"
+    );
+}
+
+/// Eight epochs in which a class gains `gain` MiB each. In the last, some stacks are seen to keep blocks of it.
+fn estimated(gain: i64, kept: &[(u32, i64)]) -> Trace {
+    let (mut trace, class) = (Trace::new(), SizeClass::of(1 << 20));
+    let lines = (0..2)
+        .map(|id| (FrameId(id), Frame { file: Some("a.py".into()), line: Some(id), ..Frame::default() }));
+    let stack = |id: u32| Stack {
+        id: StackId(id),
+        frames: vec![FrameId(id / 100)],
+        end: StackEnd::Root,
+        device: None,
+    };
+    let named = kept.iter().filter(|&&(id, _)| id >= StackId::FIRST.0);
+    trace.timeline.apply(&Update::Names(lines.collect(), named.map(|&(id, _)| stack(id)).collect()));
+    for index in 1..=8 {
+        let mut span = trace.next(1.0, gain, gain);
+        span.deltas[0] = Delta { stack: StackId::UNKNOWN, class, ..span.deltas[0] };
+        let (first, amount) = (span.deltas[0], |blocks| Amount { bytes: blocks * MIB, blocks, replaced: 0 });
+        let clue = |&(id, blocks): &(u32, i64)| Delta {
+            stack: StackId(id),
+            pool: Pool::Kept,
+            amount: amount(blocks),
+            ..first
+        };
+        span.deltas.extend(kept.iter().filter(|_| index == 8).map(clue));
+        trace.timeline.apply(&Update::Epoch(Epoch { index, clock: Clock::Output, span, ..Epoch::default() }));
+    }
+    trace
+}
+
+#[test]
+fn kept_blocks_are_no_leak_unless_their_class_grows() {
+    estimated(0, &[(2, 500)]).check(Verdict::Steady);
+}
+
+#[test]
+fn a_class_is_shared_out_by_site_however_many_stacks_lead_there() {
+    let kept: Vec<_> = (2..32).map(|id| (id, 3)).chain([(100, 10)]).collect();
+    let report = estimated(10, &kept).check(Verdict::Leak);
+    let found = report
+        .findings
+        .iter()
+        .map(|found| (found.site.as_ref().unwrap().line, (found.bytes_per_epoch + 9) / MIB));
+    assert_eq!(found.collect::<Vec<_>>(), [(Some(0), 9), (Some(1), 1)]);
+}
+
+#[test]
+fn a_site_that_only_replaces_older_blocks_gets_no_share() {
+    let sites = |kept: &[(u32, i64)]| -> Vec<_> {
+        let findings = estimated(10, kept).check(Verdict::Leak).findings.into_iter();
+        findings.map(|found| (found.site.and_then(|site| site.line), found.ambiguous)).collect()
+    };
+    let older = StackId::OLDER.0;
+    assert_eq!(sites(&[(2, 80), (100, 20), (older, 78)]), [(Some(1), false)]);
+    assert_eq!(sites(&[(2, 80), (older, 78)]), [(None, false)]);
+    assert_eq!(sites(&[(2, 21), (100, 20), (older, 20)]), [(Some(0), true), (Some(1), true)]);
+}
+
+/// Takes the MiB that a GPU's cache has reserved, and that the driver has beside it, at each epoch's end.
+fn on_gpu(epochs: impl IntoIterator<Item = (u64, u64)>) -> Trace {
+    let mut trace = Trace::new();
+    for (cached, unseen) in epochs {
+        trace.span.devices = vec![DeviceUse {
+            device: Some(1),
+            live_bytes: 100 << 20,
+            cached_bytes: cached << 20,
+            job_bytes: Some((100 + cached + unseen) << 20),
+            capacity_bytes: Some(2000 << 20),
+            free_bytes: Some((1900 - cached - unseen) << 20),
+            ..DeviceUse::default()
+        }];
+        trace.epochs(1, 0, 0);
+    }
+    trace
+}
+
+#[test]
+fn a_gpu_cache_that_grows_beside_flat_tensors_is_no_leak() {
+    let report = on_gpu((1..=8).map(|epoch| (100 * epoch, 0))).check(Verdict::Fragmentation);
+    assert_eq!(report.findings[0].devices, [1]);
+    assert_eq!((report.device_forecast.unwrap().epochs.round(), report.forecast.is_none()), (11.0, true));
+    on_gpu((1..=12).map(|epoch| (100 * epoch.min(4), 0))).check(Verdict::Bounded);
+    on_gpu([(400, 0); 8]).check(Verdict::Steady);
+}
+
+#[test]
+fn one_that_follows_growing_peaks_is_not_fragmentation() {
+    let mut trace = Trace::new();
+    for bytes in (1..=8).map(|epoch| epoch * (100 << 20)) {
+        trace.span.devices =
+            vec![DeviceUse { cached_bytes: bytes, peak_bytes: bytes, ..DeviceUse::default() }];
+        trace.epochs(1, 0, 0);
+    }
+    assert!(trace.check(Verdict::Inconclusive).doubts[0].contains("peak"));
+}
+
+#[test]
+fn gpu_memory_that_only_nvml_sees_grow_is_a_doubt() {
+    assert!(
+        on_gpu((1..=8).map(|epoch| (0, 50 * epoch))).check(Verdict::Inconclusive).doubts[0].contains("NVML")
+    );
+}
+
+#[test]
 fn a_killed_job_is_never_steady_or_bounded() {
     for first in [0, 50] {
         let mut trace = Trace::new();
@@ -129,6 +315,19 @@ fn growth_in_another_allocators_heap_is_not_steady() {
 }
 
 #[test]
+fn growth_without_a_cause_is_a_doubt_only_when_it_is_large_beside_the_job() {
+    for (size, verdict) in [(900, Verdict::Steady), (0, Verdict::Inconclusive)] {
+        let mut trace = Trace::new();
+        trace.epoch(Clock::Interval, size, size);
+        for _ in 0..8 {
+            trace.causes.unclassified += 1 << 20;
+            trace.epochs(1, 0, 0);
+        }
+        trace.check(verdict);
+    }
+}
+
+#[test]
 fn pages_of_unknown_origin_stay_unexplained() {
     let mut trace = Trace::new();
     for _ in 0..8 {
@@ -152,6 +351,56 @@ fn a_heap_that_settles_in_a_few_steps_is_not_fragmentation() {
     trace.check(Verdict::Steady);
 }
 
+/// One cause gains each number of MiB in turn.
+fn gaining(steps: &[u64], cause: fn(&mut Causes) -> &mut u64) -> Trace {
+    let mut trace = Trace::new();
+    for step in steps {
+        *cause(&mut trace.causes) += step << 20;
+        trace.epochs(1, 0, 0);
+    }
+    trace
+}
+
+#[test]
+fn growth_that_races_the_end_of_each_epoch_is_still_regular() {
+    for late in 0..1 << 11 {
+        let level = |epoch: u64| 4 * (epoch - (late << 1 >> epoch & 1));
+        let steps = Vec::from_iter((1..=12).map(|epoch| level(epoch) - level(epoch - 1)));
+        gaining(&steps, |causes| &mut causes.mappings).check(Verdict::Leak);
+    }
+    let steps = [0, 8, 0, 8, 4, 0, 8, 0, 8, 4, 0, 8];
+    gaining(&steps, |causes| &mut causes.allocator_slack).check(Verdict::Fragmentation);
+    gaining(&steps, |causes| &mut causes.copy_on_write).check(Verdict::CopyOnWrite);
+}
+
+#[test]
+fn pages_that_grow_at_every_third_epoch_are_not_steady() {
+    let steps = [0, 0, 12].repeat(4);
+    gaining(&steps, |causes| &mut causes.thread_stacks).check(Verdict::Leak);
+    gaining(&steps, |causes| &mut causes.mappings).check(Verdict::Inconclusive);
+}
+
+#[test]
+fn the_interval_of_a_sampled_rate_allows_for_the_luck_of_the_draw() {
+    let holds_the_rate = |&seed: &u8| {
+        let (mut rng, mut trace) = (TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]), Trace::new());
+        for index in 1..=20 {
+            let mut span = trace.next(1.0, 2 * i64::from(rng.next_u32().count_ones()), 32);
+            span.deltas[0].sampled = true;
+            trace.timeline.apply(&Update::Epoch(Epoch {
+                index,
+                clock: Clock::Output,
+                span,
+                ..Epoch::default()
+            }));
+        }
+        let [low, high] = trace.check(Verdict::Leak).findings[0].bytes_per_epoch_interval.unwrap();
+        (low..=high).contains(&(32 * MIB))
+    };
+    let right = (0..200).filter(holds_the_rate).count();
+    assert!((185..200).contains(&right), "{right} of 200");
+}
+
 #[test]
 fn a_workers_leak_into_inherited_heap_is_not_copy_on_write() {
     let mut trace = Trace::new();
@@ -169,6 +418,15 @@ fn pages_that_fill_count_only_when_they_are_large_beside_the_job() {
         let mut trace = Trace::new();
         trace.epoch(Clock::Interval, size, size).epochs(6, 0, 2).check(verdict);
     }
+}
+
+#[test]
+fn pages_of_a_private_heap_are_not_said_to_stop_filling() {
+    let mut trace = Trace::new();
+    let advice = |trace: &Trace| trace.check(Verdict::Leak).findings[0].advice;
+    assert!(advice(trace.epochs(7, 0, 2)).contains("It stops"));
+    trace.timeline.apply(&Update::Notice(Notice::remark("private_heap", String::new())));
+    assert!(advice(&trace).contains("another line may keep them"));
 }
 
 #[test]
@@ -197,6 +455,31 @@ fn the_largest_harmful_cause_gives_the_verdict() {
 }
 
 #[test]
+fn what_a_line_copies_once_at_the_start_is_no_share_of_the_rate() {
+    let mut trace = Trace::new();
+    let line = |id| (FrameId(id), Frame { file: Some("a.py".into()), line: Some(id), ..Frame::default() });
+    let stack = |id| Stack { id: StackId(id), frames: vec![FrameId(id)], end: StackEnd::Root, device: None };
+    let (fork, read) = (100, 101);
+    trace.timeline.apply(&Update::Names([fork, read].map(line).into(), [fork, read].map(stack).into()));
+    for index in 1..=12 {
+        let copies = [(fork, if index == 1 { 200 * MIB } else { 0 }), (read, 12 * MIB)];
+        trace.causes.copy_on_write += copies.iter().map(|&(_, bytes)| bytes as u64).sum::<u64>();
+        let mut span = trace.next(1.0, 0, 0);
+        let clue = |(id, bytes)| Delta {
+            stack: StackId(id),
+            pool: Pool::Copied,
+            amount: Amount { bytes, blocks: 1, replaced: 0 },
+            ..span.deltas[0]
+        };
+        span.deltas = copies.map(clue).into();
+        trace.timeline.apply(&Update::Epoch(Epoch { index, clock: Clock::Output, span, ..Epoch::default() }));
+    }
+    let findings = trace.check(Verdict::CopyOnWrite).findings;
+    let rates = findings.iter().map(|finding| (finding.stack[0].line, finding.bytes_per_epoch));
+    assert_eq!(Vec::from_iter(rates), [(Some(read), 12 * MIB)]);
+}
+
+#[test]
 fn refaults_with_stalls_are_thrashing() {
     let mut trace = Trace::new();
     for _ in 0..8 {
@@ -205,4 +488,24 @@ fn refaults_with_stalls_are_thrashing() {
         trace.epochs(1, 0, 0);
     }
     assert!(trace.check(Verdict::Steady).notices[0].message.contains("thrashing"));
+}
+
+#[test]
+fn estimates_that_stand_still_while_the_heap_grows_are_not_bounded() {
+    let mut trace = Trace::new();
+    trace.span.overhead = Some(Overhead { estimated_since: Some(1.0), ..Overhead::default() });
+    for counted in [24, 24, 0, 0, 0, 0] {
+        trace.epochs(1, 0, 0).epochs(1, counted, 24);
+    }
+    trace.check(Verdict::Inconclusive);
+}
+
+#[test]
+fn a_site_that_gains_what_another_gives_up_leaks_only_if_their_sum_grows() {
+    use crate::made_up::{Job, Site};
+
+    let sites = [Site::new("train.py", 1, "step", ""), Site::new("train.py", 2, "load", "")];
+    for (gains, verdict) in [([10, -10], Verdict::Steady), ([10, -8], Verdict::Leak)] {
+        assert_eq!(Report::of(&Job::new(sites).epochs(10, &gains).end()).verdict, verdict);
+    }
 }

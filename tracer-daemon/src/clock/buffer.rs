@@ -8,7 +8,7 @@ use std::rc::Rc;
 use tracer_common::capture::Memory;
 
 use crate::cpython::{Layout, stdout};
-use crate::target::Remote;
+use crate::remote::{Readable, Remote};
 
 /// `_IO_write_base` in glibc's `FILE`, which `_IO_write_ptr` follows.
 const FILE_WRITE_BASE: u16 = 32;
@@ -44,7 +44,7 @@ impl Buffer {
                 let length = end.checked_sub(start).filter(|&length| length <= MAX_BYTES).unwrap_or(0);
                 self.memory.some_bytes(start, length as usize).into_iter().map(u64::from).collect()
             }
-            Stdout::Python(wrapper, layout) => stdout::pending(&self.memory, &layout, wrapper),
+            Stdout::Python(wrapper, layout) => stdout::pending(&*self.memory, &layout, wrapper),
         };
         let added = now.strip_prefix(&self.seen[..]);
         let flushed = added.is_none();
@@ -52,7 +52,7 @@ impl Buffer {
         let text = match self.stdout {
             Stdout::C(_) => added.map(|&byte| byte as u8).collect(),
             Stdout::Python(_, layout) => added
-                .flat_map(|&piece| stdout::text(&self.memory, &layout, piece))
+                .flat_map(|&piece| stdout::text(&*self.memory, &layout, piece))
                 .take(MAX_BYTES as usize)
                 .collect(),
         };

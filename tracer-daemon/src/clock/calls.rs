@@ -37,6 +37,11 @@ impl Sightings {
             || !function.is_qualified && ends_with(&self.name, &function.name)
     }
 
+    /// Whether a thread that was last seen outside the function is inside it in this stack.
+    pub(super) fn is_entered_in(&self, stack: PythonStack<'_>) -> bool {
+        self.inside.is_none() && stack.iter().any(|(function, _)| self.matches(function))
+    }
+
     /// Whether this stack shows a new call.
     pub(super) fn is_new_call(&mut self, thread: u64, stack: PythonStack<'_>) -> bool {
         if self.thread.is_some_and(|watched| watched != thread) {

@@ -10,8 +10,9 @@ use super::calls::{Loaders, PythonStack};
 const STRIDE_NS: u64 = 2_000_000_000;
 /// A guess is given up when it has been silent for ten of its periods, and for this long.
 const MIN_SILENCE_NS: u64 = 20_000_000_000;
-/// A loader that restarts faster than this does so at every step.
+/// A loader that restarts faster than this, so many times running, does so at every step.
 const MIN_LOADER_NS: u64 = 200_000_000;
+const MAX_HASTY: u32 = 3;
 
 /// A better clock takes over from a worse.
 pub(super) fn rank(clock: Clock) -> u8 {
@@ -39,6 +40,8 @@ pub(super) struct Guesses {
     started_ns: u64,
     curve: Curve,
     loaders: Loaders,
+    /// How many of the loader's last passes were too short. It stays at [`MAX_HASTY`].
+    hasty: u32,
     stride: Option<Stride>,
     /// By rank: when each clock last struck, and how often it has.
     struck: FxHashMap<u8, (u64, u64)>,
@@ -52,6 +55,7 @@ impl Guesses {
             started_ns: now_ns,
             curve: Curve::default(),
             loaders: Loaders::default(),
+            hasty: 0,
             stride: None,
             struck: FxHashMap::default(),
             expires_ns: None,
@@ -62,7 +66,19 @@ impl Guesses {
     pub(super) fn strike(&mut self, clock: Clock, current: Clock, now_ns: u64) -> Option<u64> {
         let (last_ns, count) = self.struck.entry(rank(clock)).or_insert((self.started_ns, 0));
         let period_ns = now_ns.saturating_sub(std::mem::replace(last_ns, now_ns));
-        if rank(clock) < rank(current) || clock == Clock::Loader && period_ns < MIN_LOADER_NS {
+        if clock == Clock::Loader && self.hasty < MAX_HASTY {
+            self.hasty = if period_ns < MIN_LOADER_NS { self.hasty + 1 } else { 0 };
+        }
+        // A loader in use counts at every restart or is given up, since two passes are not one epoch.
+        let is_hasty = match self.hasty {
+            _ if clock != Clock::Loader => false,
+            MAX_HASTY => true,
+            hasty => hasty > 0 && current != Clock::Loader,
+        };
+        if is_hasty && current == Clock::Loader {
+            self.expires_ns = Some(now_ns);
+        }
+        if rank(clock) < rank(current) || is_hasty {
             return None;
         }
         *count += 1;
@@ -115,6 +131,16 @@ fn stride(wanted: f64, jump: u64) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_loader_counts_at_every_restart_or_is_given_up() {
+        let (mut guesses, mut now_ns) = (Guesses::new(0), 0);
+        let passes = [210, 190, 190, 210, 190, 10, 10, 500].map(|milliseconds| {
+            now_ns += milliseconds * 1_000_000;
+            guesses.strike(Clock::Loader, Clock::Loader, now_ns).unwrap_or(0)
+        });
+        assert_eq!((passes, guesses.expires_ns), ([1, 2, 3, 4, 5, 6, 0, 0], Some(now_ns)));
+    }
 
     #[test]
     fn strides_are_round_and_equal() {

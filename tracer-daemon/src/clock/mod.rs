@@ -109,6 +109,14 @@ impl EpochClock {
         clock
     }
 
+    /// Has intervals stand in until the chosen clock strikes, which on this node it may never do.
+    pub(crate) fn stand_in(&mut self, now_ns: u64) {
+        if self.interval.is_none() {
+            self.current = Clock::Interval;
+            self.use_intervals(STAND_IN, now_ns);
+        }
+    }
+
     pub(crate) fn current(&self) -> Clock {
         self.current
     }
@@ -127,7 +135,7 @@ impl EpochClock {
     }
 
     fn notice(&mut self, code: &str, message: String) {
-        self.chimes.push(Chime::Notice(Notice { code: code.to_owned(), message, weakens_evidence: false }));
+        self.chimes.push(Chime::Notice(Notice::remark(code, message)));
     }
 
     fn mark(&mut self, label: String, clock: Clock, time_ns: u64, ends_whole_epoch: bool) {
@@ -256,6 +264,18 @@ impl EpochClock {
         }
     }
 
+    /// The process whose calls start epochs, if calls do.
+    pub(crate) fn caller(&self, root: Pid) -> Option<Pid> {
+        self.call.as_ref().map(|_| self.caller.unwrap_or(root))
+    }
+
+    /// Like [`Self::sighted`], for frames that changed as they were read. They prove no absence.
+    pub(crate) fn glimpsed(&mut self, pid: Pid, thread: u64, stack: PythonStack<'_>, now_ns: u64) {
+        if self.call.as_ref().is_some_and(|(_, sightings)| sightings.is_entered_in(stack)) {
+            self.sighted(pid, thread, stack, now_ns);
+        }
+    }
+
     /// Whether it is worth looking for the processes' output buffers.
     pub(crate) fn wants_buffers(&self) -> bool {
         self.marks == 0 && self.text.as_ref().is_some_and(TextClock::wants_buffers)
@@ -269,7 +289,11 @@ impl EpochClock {
 
     /// A process has ended or replaced its program.
     pub(crate) fn forget(&mut self, pid: Pid) {
-        self.caller.take_if(|caller| *caller == pid);
+        if let (Some(_), Some((name, sightings))) =
+            (self.caller.take_if(|caller| *caller == pid), &mut self.call)
+        {
+            *sightings = Sightings::new(name);
+        }
         if let Some(text) = &mut self.text {
             text.forget(pid);
         }
@@ -335,5 +359,29 @@ impl EpochClock {
             "no_epochs",
             format!("{cause} Memory is recorded all the same; --epoch-every needs no marks."),
         );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::cpython::code::Function;
+
+    #[test]
+    fn once_the_process_that_calls_has_ended_another_can_start_epochs() {
+        let function = Arc::new(Function {
+            file: "a.py".into(),
+            name: "train".into(),
+            is_qualified: true,
+            first_line: 1,
+        });
+        let mut clock = EpochClock::new(Choice::Call("train".into()), true, 0);
+        for pid in [7, 8] {
+            clock.sighted(pid, pid.into(), &[(&function, 2)], u64::from(pid) << 30);
+            assert_eq!(clock.caller(1), Some(pid));
+            clock.forget(pid);
+        }
     }
 }

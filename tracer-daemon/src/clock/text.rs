@@ -14,6 +14,10 @@ const POLLED: u32 = u32::MAX;
 const LUMP_BYTES: usize = 2048;
 /// Buffers watched at once for lines that stay in them.
 const MAX_BUFFERS: usize = 32;
+/// Writes whose last piece is awaited. It never comes if the ring has lost it, which is counted there.
+const MAX_WRITES: usize = 1024;
+/// So many epochs in one write are a lump, and more say no more.
+const LUMP_LABELS: usize = 3;
 /// A line that sits in a buffer for this long is not about to be flushed.
 const HELD_NS: u64 = 100_000_000;
 
@@ -46,7 +50,7 @@ pub(super) struct TextClock {
 }
 
 fn judge(mut labels: Vec<String>, bytes: usize, clock: Clock) -> Option<Found> {
-    if labels.len() > 2 || labels.len() == 2 && bytes >= LUMP_BYTES {
+    if labels.len() >= LUMP_LABELS || labels.len() == 2 && bytes >= LUMP_BYTES {
         return Some(Found::Lump);
     }
     labels.pop().map(|label| Found::Start { label, clock })
@@ -87,6 +91,10 @@ impl TextClock {
         labels.extend(self.matcher.feed(stream, text, now_ns));
         bytes += text.len();
         if continued {
+            if self.writes.len() >= MAX_WRITES {
+                self.writes.clear();
+            }
+            labels.drain(..labels.len().saturating_sub(LUMP_LABELS));
             self.writes.insert(thread, (labels, bytes));
             return None;
         }

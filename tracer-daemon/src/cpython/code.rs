@@ -1,10 +1,10 @@
 //! Reads a code object's names and lines. They die with the process, so they are read at first sight.
 
-use tracer_common::capture::{self, Memory};
+use tracer_common::capture;
 use tracer_common::event::PythonFrame;
 
 use super::{Layout, lines};
-use crate::target::Remote;
+use crate::remote::Readable;
 
 const MAX_NAME_CHARS: usize = 1024;
 
@@ -19,7 +19,7 @@ pub(crate) struct Function {
 }
 
 /// The function and the line of a frame; `None` if its code object is gone.
-pub(crate) fn read(memory: &Remote, layout: &Layout, frame: &PythonFrame) -> Option<(Function, u32)> {
+pub(crate) fn read(memory: &impl Readable, layout: &Layout, frame: &PythonFrame) -> Option<(Function, u32)> {
     let text = |offset| {
         Some(layout.string(memory, memory.field(frame.code, offset))?.chars().take(MAX_NAME_CHARS).collect())
     };
@@ -31,8 +31,11 @@ pub(crate) fn read(memory: &Remote, layout: &Layout, frame: &PythonFrame) -> Opt
         first_line: memory.field(frame.code, layout.code_first_line) as u32,
     };
     let table = layout.bytes(memory, memory.field(frame.code, layout.probe.code_lines))?;
+    // A freed object often stays intact, but for a pointer in place of its count, while its table is reused.
+    let is_freed = || !(1..1 << 32).contains(&(memory.word(frame.code) << 16 >> 16));
+    let misfits = is_qualified && lines::units(&table) != memory.field(frame.code, layout.head);
     // Checked last, so that an object replaced during the reads is caught too.
-    if capture::fingerprint(memory, &layout.probe, frame.code) != frame.fingerprint {
+    if misfits && is_freed() || capture::fingerprint(memory, &layout.probe, frame.code) != frame.fingerprint {
         return None;
     }
     let offset = layout.offset(memory, frame);

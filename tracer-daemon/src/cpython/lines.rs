@@ -43,6 +43,11 @@ pub(super) fn distance(minor: u8, table: &[u8], offset: u32) -> Option<i64> {
     }
 }
 
+/// How many code units a table of 3.11 or later describes.
+pub(super) fn units(table: &[u8]) -> u64 {
+    table.iter().filter(|&byte| byte & 0x80 != 0).map(|byte| u64::from((byte & 7) + 1)).sum()
+}
+
 fn signed_varint(bytes: &[u8]) -> i64 {
     let mut value = 0i64;
     for (index, byte) in bytes.iter().take(6).enumerate() {
@@ -67,6 +72,7 @@ mod tests {
             [Some(1), Some(201), None, Some(199)]
         );
         let table = [0xd8, 4, 9, 0xe8, 0x50, 6, 0xf8, 0xe8, 5];
+        assert_eq!(units(&table), 4);
         assert_eq!(lines(11, &table), [Some(1), Some(201), None, Some(199)]);
     }
 }

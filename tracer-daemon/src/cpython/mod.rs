@@ -1,23 +1,29 @@
 //! Recognises CPython and knows where each version keeps things.
 
 pub(crate) mod code;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod lines;
+pub(crate) mod objects;
 pub(crate) mod stdout;
 
 use std::ops::Range;
 
-use tracer_common::capture::Memory;
 use tracer_common::config::PythonLayout;
 use tracer_common::event::PythonFrame;
 
 use crate::elf::Module;
-use crate::target::Remote;
+use crate::remote::Readable;
 use crate::unwind::rules::{self, Rule};
 
 /// The longest string or line table that is read.
 const MAX_OBJECT_BYTES: u64 = 1 << 20;
 /// Frames with this `owner` or above are placeholders.
 const PLACEHOLDER_OWNER: u8 = 3;
+/// The interpreter state, in a thread state.
+const THREAD_INTERPRETER: u16 = 16;
+/// `sys.__dict__` and the list of threads are within this many words of its start, in every version.
+const INTERPRETER_WORDS: usize = 1536;
 
 /// One version's offsets, beyond those that the kernel programs need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +39,11 @@ pub(crate) struct Layout {
     code_first_line: u16,
     /// Where an ASCII string's characters start.
     ascii_data: u16,
+    /// `ht_cached_keys`, `localsplus`, `f_locals` and `gi_iframe`.
+    type_shared_keys: u16,
+    frame_variables: u16,
+    frame_namespace: u16,
+    generator_frame: u16,
 }
 
 impl Layout {
@@ -65,7 +76,20 @@ impl Layout {
             code_bytecode_copies: pick([0, 0, 0, 0, 0, 0, 0, 224]),
             code_first_line: pick([40, 40, 40, 72, 68, 68, 68, 84]),
             ascii_data: pick([48, 48, 48, 48, 40, 40, 40, 56]),
+            type_shared_keys: pick([0, 0, 0, 872, 880, 880, 880, 896]),
+            frame_variables: pick([360, 360, 352, 72, 72, 72, 80, 80]),
+            frame_namespace: pick([56, 56, 56, 24, 40, 40, 40, 40]),
+            generator_frame: pick([0, 0, 0, 80, 72, 72, 72, 88]),
         })
+    }
+
+    pub(crate) fn is_free_threaded(&self) -> bool {
+        self.head != 16
+    }
+
+    /// Where a tuple's items start. 3.14 keeps its hash before them.
+    fn tuple_items(&self) -> u64 {
+        u64::from(self.head) + if self.minor >= 14 { 16 } else { 8 }
     }
 
     /// The size of the mappings from which small objects are served.
@@ -94,7 +118,7 @@ impl Layout {
     }
 
     /// The byte offset of a frame's instruction; `None` if it is just before its first.
-    fn offset(&self, memory: &Remote, frame: &PythonFrame) -> Option<u32> {
+    fn offset(&self, memory: &impl Readable, frame: &PythonFrame) -> Option<u32> {
         let start = match self.code_bytecode_copies {
             _ if self.minor <= 10 => 0,
             0 => frame.code.wrapping_add(self.code_bytecode.into()),
@@ -108,20 +132,24 @@ impl Layout {
     }
 
     /// The length of a string, a list or a `bytes`.
-    fn length(&self, memory: &Remote, object: u64) -> Option<usize> {
+    fn length(&self, memory: &impl Readable, object: u64) -> Option<usize> {
         Some(memory.field(object, self.head))
             .filter(|&length| length <= MAX_OBJECT_BYTES)
             .map(|length| length as usize)
     }
 
-    fn bytes(&self, memory: &Remote, object: u64) -> Option<Vec<u8>> {
+    fn bytes(&self, memory: &impl Readable, object: u64) -> Option<Vec<u8>> {
         memory.bytes(object.wrapping_add(u64::from(self.head) + 16), self.length(memory, object)?)
     }
 
-    fn string(&self, memory: &Remote, object: u64) -> Option<String> {
-        // Bit fields: interned, then kind (3 bits), compact and ascii. Free-threaded builds give
-        // `interned` a byte of its own rather than two bits.
-        let state = memory.field(object, self.head + 16) >> if self.head == 16 { 2 } else { 8 };
+    /// A string's bit fields from its kind (3 bits) on: then compact, and ascii. Before them is `interned`, to which
+    /// free-threaded builds give a byte rather than two bits.
+    fn text_state(&self, memory: &impl Readable, object: u64) -> u64 {
+        memory.field(object, self.head + 16) >> if self.is_free_threaded() { 8 } else { 2 }
+    }
+
+    fn string(&self, memory: &impl Readable, object: u64) -> Option<String> {
+        let state = self.text_state(memory, object);
         let (width, compact, ascii) = ((state & 7) as usize, state & 8 != 0, state & 16 != 0);
         if !compact || !matches!(width, 1 | 2 | 4) {
             return None;
@@ -138,7 +166,7 @@ impl Layout {
     }
 
     /// Whether an object's type has this `tp_name`.
-    fn is_a(&self, memory: &Remote, object: u64, name: &str) -> bool {
+    fn is_a(&self, memory: &impl Readable, object: u64, name: &str) -> bool {
         let kind = memory.field(object, self.head - 8);
         let text =
             if kind == 0 { None } else { memory.bytes(memory.field(kind, self.head + 8), name.len() + 1) };
@@ -150,13 +178,15 @@ impl Layout {
 pub(crate) struct Interpreter {
     /// The layout, or the name of a version that has none.
     pub(crate) layout: Result<Layout, String>,
+    /// The address of `_PyRuntime`.
+    pub(crate) runtime: u64,
     evaluator: Range<u64>,
     evaluator_rule: Option<Rule>,
 }
 
 impl Interpreter {
     pub(crate) fn find(module: &Module) -> Option<Self> {
-        module.symbol("_PyRuntime")?;
+        let runtime = module.symbol("_PyRuntime")?.start;
         let evaluator = module.symbol("_PyEval_EvalFrameDefault")?;
         let has = |name| module.symbol(name).is_some();
         // `Py_Version` is new in 3.11; each earlier version is known by a function that it added.
@@ -171,6 +201,7 @@ impl Interpreter {
             .ok_or_else(|| format!("3.{minor}{}", if free_threaded { "t" } else { "" }));
         Some(Self {
             layout,
+            runtime,
             evaluator_rule: rules::compile(module, evaluator.start.midpoint(evaluator.end)),
             evaluator,
         })

@@ -1,14 +1,10 @@
 //! Finds the text that a Python program has printed but not yet flushed.
 
-use tracer_common::capture::Memory;
+use tracer_common::arch::ADDRESSES;
 
-use super::Layout;
-use crate::target::Remote;
+use super::{INTERPRETER_WORDS, Layout, THREAD_INTERPRETER};
+use crate::remote::Readable;
 
-/// The interpreter state, in a thread state.
-const THREAD_INTERPRETER: u16 = 16;
-/// `sys.__dict__` is within this many words of the interpreter state's start, in every version.
-const INTERPRETER_WORDS: usize = 1536;
 /// The entries of `sys.__dict__` fit in this many words.
 const KEY_WORDS: usize = 1024;
 /// `pending_bytes`, after the header of a `TextIOWrapper`.
@@ -16,8 +12,8 @@ const PENDING: u16 = 120;
 const MAX_PIECES: usize = 8192;
 
 /// The address of `sys.__stdout__`, given any thread's state.
-pub(crate) fn find(memory: &Remote, layout: &Layout, thread_state: u64) -> Option<u64> {
-    let is_pointer = |word: &u64| (1 << 16..1 << 47).contains(word) && word.is_multiple_of(8);
+pub(crate) fn find(memory: &impl Readable, layout: &Layout, thread_state: u64) -> Option<u64> {
+    let is_pointer = |word: &u64| ADDRESSES.contains(word) && word.is_multiple_of(8);
     let is_key = |key| {
         layout.length(memory, key) == Some(10)
             && layout.string(memory, key).is_some_and(|key| key == "__stdout__")
@@ -38,7 +34,7 @@ pub(crate) fn find(memory: &Remote, layout: &Layout, thread_state: u64) -> Optio
 }
 
 /// The objects whose text waits in a `TextIOWrapper`, oldest first.
-pub(crate) fn pending(memory: &Remote, layout: &Layout, stdout: u64) -> Vec<u64> {
+pub(crate) fn pending(memory: &impl Readable, layout: &Layout, stdout: u64) -> Vec<u64> {
     match memory.field(stdout, layout.head + PENDING) {
         0 => Vec::new(),
         list if layout.is_a(memory, list, "list") => memory.words(
@@ -50,7 +46,7 @@ pub(crate) fn pending(memory: &Remote, layout: &Layout, stdout: u64) -> Vec<u64>
 }
 
 /// The text of one of those objects.
-pub(crate) fn text(memory: &Remote, layout: &Layout, piece: u64) -> Vec<u8> {
+pub(crate) fn text(memory: &impl Readable, layout: &Layout, piece: u64) -> Vec<u8> {
     let text = if layout.is_a(memory, piece, "bytes") {
         layout.bytes(memory, piece)
     } else {

@@ -1,5 +1,6 @@
 //! Finds a module's separate debug file, where gdb would look, with the job's own rights.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use object::Object;
@@ -7,6 +8,20 @@ use object::Object;
 use super::Module;
 
 const SYSTEM: &str = "/usr/lib/debug";
+/// The sections that name further files.
+const LINKS: [&str; 3] = [".gnu_debuglink", ".gnu_debugaltlink", ".debug_sup"];
+
+/// Whether the symbolizer may read a file's DWARF. It opens whatever the file links to, with the daemon's rights, so
+/// only the debug files that the daemon's own system has installed may have links.
+pub(crate) fn is_safe_to_read(module: &Module) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    let open = PathBuf::from(module.open_path());
+    let is_installed = || {
+        open.canonicalize().is_ok_and(|path| path.starts_with(SYSTEM) && identity(&path) == identity(&open))
+    };
+    let has_no_links = |file: object::File<'_>| LINKS.iter().all(|name| file.section_by_name(name).is_none());
+    object::File::parse(module.data()).is_ok_and(has_no_links) || is_installed()
+}
 
 /// The debug file that matches `module`, by build ID or by the checksum in its debug link.
 pub(crate) fn find(module: &Module) -> Option<Module> {

@@ -2,6 +2,7 @@
 
 pub(crate) mod debug;
 pub(crate) mod entry;
+mod shrinkage;
 pub(crate) mod wrappers;
 
 use std::fs::File;
@@ -20,6 +21,8 @@ use crate::rights::View;
 
 type Header = FileHeader64<LE>;
 
+const MAX_NAME_BYTES: usize = 512;
+
 /// An ELF file, held open so that it stays readable after the job has ended or the file is replaced.
 pub(crate) struct Module {
     /// The path by which the job knows it.
@@ -34,7 +37,8 @@ pub(crate) struct Module {
 
 impl Module {
     pub(crate) fn new(file: File, path: String, is_program: bool, view: Arc<View>) -> Option<Self> {
-        // SAFETY: the mapping is only read, with checked bounds. If another program rewrites the
+        shrinkage::tolerate();
+        // SAFETY: the mapping is only read, with checked bounds. If another program rewrites or shortens the
         // file, the parsers see garbage, which they must survive anyway.
         let data = unsafe { Mmap::map(&file) }.ok()?;
         Header::parse(&*data).ok()?;
@@ -88,6 +92,27 @@ impl Module {
         self.data.get(self.file_offset(address)? as usize..)
     }
 
+    /// The addresses of its data and its zeroed data.
+    pub(crate) fn writable(&self) -> impl Iterator<Item = Range<u64>> {
+        let segments = self.loaded().filter(|segment| segment.p_flags(LE) & elf::PF_W != 0);
+        segments.map(|segment| segment.p_vaddr(LE)..segment.p_vaddr(LE).saturating_add(segment.p_memsz(LE)))
+    }
+
+    /// The addresses and the raw name of the variable that has an address.
+    pub(crate) fn variable_at(&self, address: u64) -> Option<(Range<u64>, String)> {
+        [elf::SHT_SYMTAB, elf::SHT_DYNSYM].into_iter().find_map(|kind| {
+            let table = self.table(kind);
+            let symbol = table
+                .iter()
+                .find(|symbol| symbol.st_type() == elf::STT_OBJECT && extent(symbol).contains(&address))?;
+            let name = symbol.name(LE, table.strings()).ok()?;
+            Some((
+                extent(symbol),
+                String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_BYTES)]).into_owned(),
+            ))
+        })
+    }
+
     /// The address of `.eh_frame_hdr`.
     pub(crate) fn unwind_index(&self) -> Option<u64> {
         self.segments()
@@ -128,7 +153,7 @@ impl Module {
     }
 
     /// A quick test of whether the full symbol table can have a name that contains `text`.
-    fn mentions(&self, text: &[u8]) -> bool {
+    pub(crate) fn mentions(&self, text: &[u8]) -> bool {
         let names = self
             .sections()
             .section_by_name(LE, b".strtab")

@@ -5,6 +5,11 @@
 use anyhow::{Context, Result, ensure};
 use tracer_common::config::KernelLayout;
 
+const THREAD_POINTER: &str = if cfg!(target_arch = "aarch64") {
+    "task_struct.thread.uw.tp_value"
+} else {
+    "task_struct.thread.fsbase"
+};
 const MAGIC: u32 = 0xeb9f;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
@@ -103,7 +108,13 @@ pub(super) fn layout() -> Result<KernelLayout> {
             .with_context(|| format!("this kernel has no {path}; leakline needs an update for it"))
     };
     Ok(KernelLayout {
-        task_fsbase: offset("task_struct.thread.fsbase")?,
+        task_thread_pointer: offset(THREAD_POINTER)?,
+        task_robust_list: (btf.offset("task_struct.robust_list"))
+            .or(btf.offset("task_struct.futex.robust_list"))
+            .map_or_else(
+                || if cfg!(target_arch = "aarch64") { offset("task_struct.robust_list") } else { Ok(0) },
+                Ok,
+            )?,
         task_mm: offset("task_struct.mm")?,
         task_tgid: offset("task_struct.tgid")?,
         task_signal: offset("task_struct.signal")?,

@@ -1,7 +1,9 @@
 //! Decodes the records of the event ring.
 
-use tracer_common::event::{Event, Kind, NativeStack, PAGE, PythonFrame};
+use tracer_common::event::{Call, Event, Kind, NativeStack, PAGE, PythonFrame};
 use zerocopy::{FromBytes, TryFromBytes};
+
+use crate::system::page_bytes;
 
 /// An event and the bytes that follow it.
 pub(crate) struct Record<'a> {
@@ -21,12 +23,23 @@ pub(crate) struct StackCopy<'a> {
 
 impl<'a> Record<'a> {
     pub(crate) fn parse(bytes: &'a [u8]) -> Option<Self> {
-        let (event, payload) = Event::try_read_from_prefix(bytes).ok()?;
+        let (mut event, payload) = Event::try_read_from_prefix(bytes).ok()?;
+        if matches!(event.call, Call::Mmap | Call::Mremap)
+            && matches!(event.kind, Kind::Acquire | Kind::Unmap)
+        {
+            // As the kernel does. It has refused a size for which this fails.
+            event.size = event.size.checked_next_multiple_of(page_bytes()).unwrap_or(0);
+        }
         Some(Self { event, key: None, payload })
     }
 
     pub(crate) fn thread(&self) -> u64 {
         self.event.tid.into()
+    }
+
+    /// Its thread and its source. The kernel can report a fault between two records of the sampler's.
+    pub(crate) fn writer(&self) -> u64 {
+        self.thread() | u64::from(self.key.is_some()) << 32
     }
 
     pub(crate) fn has(&self, flag: u16) -> bool {
@@ -35,7 +48,8 @@ impl<'a> Record<'a> {
 
     pub(crate) fn stack(&self) -> Option<StackCopy<'a>> {
         let (head, pages) = NativeStack::ref_from_prefix(self.payload).ok()?;
-        let is_fault = self.event.kind == Kind::Fault;
+        let is_fault =
+            self.event.kind == Kind::Fault || !self.event.call.needs_return() && self.event.call.is_device();
         Some(StackCopy { head, pages: pages.get(..(head.pages as usize).checked_mul(PAGE)?)?, is_fault })
     }
 
@@ -53,9 +67,13 @@ impl StackCopy<'_> {
     /// The word at `address`, if that was copied.
     pub(crate) fn word(&self, address: u64) -> Option<u64> {
         let offset = address.checked_sub(self.head.registers.sp & !(PAGE as u64 - 1))?;
-        let word = u64::from_le_bytes(*self.pages.get(offset as usize..)?.first_chunk()?);
+        Some(u64::from_le_bytes(*self.pages.get(offset as usize..)?.first_chunk()?))
+    }
+
+    /// Where a function really returns to, given what it has saved and its caller's stack pointer.
+    pub(crate) fn return_address(&self, saved: u64, frame: u64) -> u64 {
         // The kernel's trampoline starts a page; anything else means that the call is long over.
-        let hijacked = address == self.head.hijacked_slot && word.is_multiple_of(PAGE as u64);
-        Some(if hijacked { self.head.hijacked_return } else { word })
+        let is_hijacked = frame == self.head.hijacked_frame && saved.is_multiple_of(PAGE as u64);
+        if is_hijacked { self.head.hijacked_return } else { saved }
     }
 }

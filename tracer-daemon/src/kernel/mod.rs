@@ -5,6 +5,7 @@
 mod btf;
 pub(crate) mod events;
 mod multi;
+pub(crate) mod prices;
 pub(crate) mod support;
 pub(crate) mod uprobes;
 
@@ -13,18 +14,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use aya::maps::{Array, HashMap, MapData, PerCpuArray, RingBuf};
-use aya::programs::RawTracePoint;
+use aya::programs::perf_event::{PerfEventConfig, PerfEventScope, SamplePolicy, SoftwareEvent};
+use aya::programs::{Program, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use aya_log::EbpfLogger;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::time::{ClockId, clock_gettime};
 use tracer_common::config::{Process, Settings};
-use tracer_common::event::{Loss, PAGE};
+use tracer_common::event::{Cost, Loss};
 use tracer_core::model::Pid;
-use zerocopy::transmute;
+use zerocopy::{IntoBytes, transmute};
 
+use crate::system::page_bytes;
 use uprobes::Uprobes;
 
+#[cfg(target_arch = "aarch64")]
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/bpf/aarch64.o"));
+#[cfg(target_arch = "x86_64")]
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/bpf/x86_64.o"));
 
 const TRACEPOINTS: [&str; 8] = [
@@ -40,12 +45,6 @@ const TRACEPOINTS: [&str; 8] = [
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 /// Updates an entry only if it is still there.
 const BPF_EXIST: u64 = 2;
-
-/// The time on the clock that stamps events.
-pub(crate) fn now_ns() -> u64 {
-    let now = clock_gettime(ClockId::Monotonic);
-    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
-}
 
 /// The ring through which events arrive.
 pub(crate) struct Ring {
@@ -69,6 +68,7 @@ pub(crate) struct Controls {
     settings_map: Array<MapData, [u8; size_of::<Settings>()]>,
     processes: HashMap<MapData, Pid, [u8; size_of::<Process>()]>,
     losses: PerCpuArray<MapData, u64>,
+    costs: PerCpuArray<MapData, u64>,
     cached_pages: PerCpuArray<MapData, i64>,
 }
 
@@ -95,12 +95,7 @@ pub(crate) fn load(
             "the kernel refused leakline's maps. Lockdown or a container's seccomp profile may forbid BPF",
         )?;
     for name in TRACEPOINTS {
-        let program: &mut RawTracePoint =
-            bpf.program_mut(name).context("the embedded object is incomplete")?.try_into()?;
-        program.load().with_context(|| format!("the kernel refused the program {name}"))?;
-        program.attach(name).with_context(|| {
-            format!("cannot attach to the tracepoint {name}; the kernel needs CONFIG_BPF_EVENTS")
-        })?;
+        attach(bpf.program_mut(name).context("the embedded object is incomplete")?, name)?;
     }
     let multi = (!single_uprobes && support::Version::running().has_multi_uprobes())
         .then(|| multi::Programs::load(OBJECT, &bpf));
@@ -114,10 +109,34 @@ pub(crate) fn load(
         settings_map: take(&mut bpf, "SETTINGS")?,
         processes: take(&mut bpf, "PROCESSES")?,
         losses: take(&mut bpf, "LOSSES")?,
+        costs: take(&mut bpf, "COSTS")?,
         cached_pages: take(&mut bpf, "CACHED_PAGES")?,
     };
     controls.write_settings()?;
     Ok((ring, controls, Uprobes::new(bpf, multi)?))
+}
+
+fn attach(program: &mut Program, name: &str) -> Result<()> {
+    let refused = || format!("the kernel refused the program {name}");
+    let failed = || format!("cannot attach to the tracepoint {name}; the kernel needs CONFIG_BPF_EVENTS");
+    // AArch64 has no tracepoint for faults, only a count of them.
+    if let Program::PerfEvent(program) = program {
+        program.load().with_context(refused)?;
+        for cpu in aya::util::online_cpus()
+            .map_err(|(_, error)| error)
+            .context("cannot list the CPUs; mount /sys")?
+        {
+            let (faults, scope) = (
+                PerfEventConfig::Software(SoftwareEvent::PageFaults),
+                PerfEventScope::AllProcessesOneCpu { cpu },
+            );
+            program.attach(faults, scope, SamplePolicy::Period(1), false).with_context(failed)?;
+        }
+        return Ok(());
+    }
+    let program: &mut RawTracePoint = program.try_into()?;
+    program.load().with_context(refused)?;
+    program.attach(name).map(drop).with_context(failed)
 }
 
 fn take<T: TryFrom<aya::maps::Map, Error = aya::maps::MapError>>(bpf: &mut Ebpf, name: &str) -> Result<T> {
@@ -130,11 +149,11 @@ impl Controls {
         Ok(self.settings_map.set(0, bytes, 0)?)
     }
 
-    /// Follows the ledger when it makes its sample sparser, and the clock when it has no more use for loaders.
-    pub(crate) fn steer(&mut self, sample_shift: u32, fault_rarity: u32, sight_loaders: bool) {
-        let wanted = (sample_shift, fault_rarity, u32::from(sight_loaders));
-        if wanted != (self.settings.sample_shift, self.settings.fault_rarity, self.settings.sight_loaders) {
-            (self.settings.sample_shift, self.settings.fault_rarity, self.settings.sight_loaders) = wanted;
+    /// Changes how sparsely the programs sample.
+    pub(crate) fn steer(&mut self, change: impl FnOnce(&mut Settings)) {
+        let before = self.settings;
+        change(&mut self.settings);
+        if before.as_bytes() != self.settings.as_bytes() {
             // The ledger samples again, so a failure here only costs time.
             let _ = self.write_settings();
         }
@@ -143,13 +162,16 @@ impl Controls {
     /// The page cache that the job has caused.
     pub(crate) fn cached_bytes(&self) -> u64 {
         let pages = self.cached_pages.get(&0, 0).map_or(0, |counts| counts.iter().sum::<i64>());
-        pages.max(0) as u64 * PAGE as u64
+        pages.max(0) as u64 * page_bytes()
+    }
+
+    pub(crate) fn is_enrolled(&self, pid: Pid) -> bool {
+        self.processes.get(&pid, 0).is_ok()
     }
 
     /// Starts tracing a process, unless the kernel has enrolled it already. False if there is no room.
     pub(crate) fn enrol(&mut self, pid: Pid) -> bool {
-        self.processes.get(&pid, 0).is_ok()
-            || self.processes.insert(pid, [0; size_of::<Process>()], 0).is_ok()
+        self.is_enrolled(pid) || self.processes.insert(pid, [0; size_of::<Process>()], 0).is_ok()
     }
 
     /// Changes a process's entry, unless it has ended.
@@ -164,6 +186,12 @@ impl Controls {
 
     pub(crate) fn dismiss(&mut self, pid: Pid) {
         let _ = self.processes.remove(&pid);
+    }
+
+    /// The count of each [`Cost`]: in all, and of the probes beneath caching allocators.
+    pub(crate) fn costs(&self) -> [[u64; Cost::COUNT as usize]; 2] {
+        let count = |index: u32| self.costs.get(&index, 0).map_or(0, |counts| counts.iter().sum());
+        [0, Cost::COUNT].map(|first| std::array::from_fn(|cost| count(first + cost as u32)))
     }
 
     pub(crate) fn losses(&self, loss: Loss) -> u64 {

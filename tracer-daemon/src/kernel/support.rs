@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use rustix::thread::{CapabilitySet, capabilities};
+use tracer_core::model::Pid;
 
 /// Major, minor and patch level.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,10 +25,19 @@ impl Version {
         self >= Self(6, 10, 0)
     }
 
-    /// Here a return probe makes a system call, and a seccomp filter that rejects it kills the process.
+    /// Here a return probe on x86-64 makes a system call, and a seccomp filter that rejects it kills the process.
     pub(crate) fn return_probes_meet_seccomp(self) -> bool {
-        (Self(6, 11, 0)..Self(6, 12, 14)).contains(&self) || (Self(6, 13, 0)..Self(6, 14, 0)).contains(&self)
+        let affected = [Self(6, 11, 0)..Self(6, 12, 14), Self(6, 13, 0)..Self(6, 14, 0)];
+        cfg!(target_arch = "x86_64") && affected.iter().any(|releases| releases.contains(&self))
     }
+}
+
+/// Why a process that [`is_endangered`] gets no heap probes.
+pub(crate) const DANGER: &str =
+    "on this kernel a return probe can kill a process that seccomp confines. Boot Linux 6.12.14 or 6.14";
+
+pub(crate) fn is_endangered(pid: Pid) -> bool {
+    Version::running().return_probes_meet_seccomp() && crate::target::is_confined(pid)
 }
 
 fn release() -> String {
@@ -36,15 +46,10 @@ fn release() -> String {
 
 /// Returns the kernel's release if it is recent enough.
 pub(crate) fn check_kernel() -> Result<String> {
-    ensure!(
-        cfg!(target_arch = "x86_64"),
-        "leakline's probes are for x86-64, and this machine is {}",
-        std::env::consts::ARCH
-    );
     let release = release();
     ensure!(
         Version::running() >= Version(5, 15, 0),
-        "Linux {release} is too old for leakline's probes. Boot Linux 5.15 or later"
+        "Linux {release} is too old for leakline's probes. `leakline run` names the line without them; otherwise boot Linux 5.15 or later"
     );
     Ok(release)
 }
@@ -63,7 +68,7 @@ pub(crate) fn check_privileges() -> Result<()> {
     Ok(())
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use super::*;
 

@@ -3,12 +3,13 @@
 use std::ffi::CString;
 use std::num::NonZeroU32;
 use std::os::fd::OwnedFd;
+use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::programs::UProbe;
 use aya::programs::uprobe::{UProbeAttachPoint, UProbeLink, UProbeScope};
-use tracer_common::event::Call;
+use tracer_common::event::{Call, cookie};
 use tracer_core::model::Pid;
 
 use super::multi;
@@ -23,20 +24,39 @@ pub(crate) struct Probe {
     /// The position in the file of an instruction at which its stack and arguments are still untouched.
     pub(crate) offset: u64,
     pub(crate) call: Call,
+    /// See [`tracer_common::event::Event::row`].
+    pub(crate) row: u8,
+    /// Whether the kernel must single-step that instruction.
+    pub(crate) is_stepped: bool,
 }
 
 impl Probe {
-    /// Only functions that cannot throw may have this: an exception that meets a replaced return
-    /// address aborts the process.
-    fn needs_return(self) -> bool {
-        !matches!(self.call, Call::Free | Call::FreeChunk | Call::CudaFree | Call::Epoch)
+    fn cookie(self) -> u64 {
+        self.call as u64
+            | u64::from(self.row) << cookie::ROW_SHIFT
+            | if self.is_stepped { cookie::STEPPED } else { 0 }
     }
 }
 
 /// Keeps probes in place until it is dropped.
 pub(crate) enum Link {
     Multi { _link: OwnedFd },
-    Single { _link: UProbeLink },
+    Single { _link: UProbeLink, call: Call },
+}
+
+/// Starts to remove probes. Each link's go at once, and then the kernel waits for its readers; but
+/// it takes single ones in turn, so the hottest go first.
+pub(crate) fn remove(links: Vec<Link>) -> Vec<JoinHandle<()>> {
+    let (mut single, multi): (Vec<_>, Vec<_>) =
+        links.into_iter().partition(|link| matches!(link, Link::Single { .. }));
+    single.sort_by_key(|link| match link {
+        Link::Single { call: Call::Malloc | Call::TorchTensor | Call::BfcTensor, .. } => 0,
+        Link::Single { call: Call::Free | Call::FreeChunk | Call::PosixMemalign, .. } => 1,
+        _ => 2,
+    });
+    let batches = multi.into_iter().map(|link| vec![link]).chain([single]).filter(|links| !links.is_empty());
+    // Without a thread, they are dropped here.
+    batches.filter_map(|links| std::thread::Builder::new().spawn(|| drop(links)).ok()).collect()
 }
 
 /// The loaded programs. Dropping this detaches the tracepoints too.
@@ -59,17 +79,16 @@ impl Uprobes {
         Ok(Self { bpf, multi })
     }
 
-    /// Probes `module` in one process. The links come in the order in which to drop them.
+    /// Probes `module` in one process.
     ///
     /// Returns are probed before entries, and frees before allocations, so that no block is seen
     /// whose end could be missed.
     pub(crate) fn attach(&mut self, pid: Pid, module: &Module, probes: &[Probe]) -> Result<Vec<Link>> {
         let (acquiring, others): (Vec<Probe>, Vec<Probe>) =
-            probes.iter().partition(|probe| probe.needs_return());
+            probes.iter().partition(|probe| probe.call.needs_return());
         let (path, mut links) = (module.open_path(), Vec::new());
         for (at_return, probes) in [(true, acquiring.clone()), (false, [others, acquiring].concat())] {
-            let points: Vec<(u64, u64)> =
-                probes.iter().map(|probe| (probe.offset, probe.call as u64)).collect();
+            let points: Vec<(u64, u64)> = probes.iter().map(|probe| (probe.offset, probe.cookie())).collect();
             if let Some(multi) = self.multi.as_ref().filter(|_| !points.is_empty()) {
                 links.push(Link::Multi {
                     _link: multi.attach(&CString::new(path.as_str())?, pid, &points, at_return)?,
@@ -84,10 +103,9 @@ impl Uprobes {
                     &path,
                     scope,
                 )?;
-                links.push(Link::Single { _link: program.take_link(id)? });
+                links.push(Link::Single { _link: program.take_link(id)?, call: Call::from_cookie(cookie) });
             }
         }
-        links.reverse();
         Ok(links)
     }
 }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_common::event::{Call, PythonFrame, flag};
-use tracer_core::model::{Counters, Language, StackEnd, StackId};
+use tracer_core::model::{Counters, Gpu, Language, StackEnd, StackId};
 use tracer_core::stacks::StackTable;
 
-use super::code::Library;
 use super::process::Process;
+use crate::code::Library;
 use crate::cpython::code::{self, Function};
 use crate::kernel::events::Record;
 use crate::rights::View;
@@ -19,6 +19,8 @@ const MAX_LOCATIONS: usize = 400_000;
 const MAX_PYTHON_POSITIONS: usize = 200_000;
 /// Threads whose Python frames await their event.
 const MAX_PENDING: usize = 4096;
+/// A caching allocator is within this many frames of the call that gets it a segment.
+const CACHE_DEPTH: usize = 12;
 
 /// Indexes the collector's locations.
 pub(crate) type LocationId = u32;
@@ -26,8 +28,8 @@ pub(crate) type LocationId = u32;
 /// A step of a call path, before it has a name.
 #[derive(Clone)]
 pub(crate) enum Location {
-    /// The probed function.
-    Call(Call),
+    /// The probed function, its row in the table of a GPU's, and the GPU.
+    Call(Call, u8, Gpu),
     Native(Arc<Library>, u64),
     Python(Arc<Function>, u32, Arc<View>),
     /// A frame that could not be read, or frames that were not copied.
@@ -62,7 +64,7 @@ pub(super) struct Collector {
     locations: Vec<Location>,
     native: FxHashMap<(u32, u64), NativeStep>,
     python: FxHashMap<(Arc<Function>, u32), LocationId>,
-    calls: FxHashMap<Call, LocationId>,
+    calls: FxHashMap<(Call, u8, Gpu), LocationId>,
     ends: FxHashMap<StackEnd, LocationId>,
     pending: FxHashMap<u64, Vec<PythonStep>>,
     path: Vec<LocationId>,
@@ -87,8 +89,15 @@ impl Collector {
         }
     }
 
-    /// Reads a thread's Python frames, and keeps them for its next event.
-    pub(super) fn python_stack(&mut self, record: &Record<'_>, process: &Process, counters: &mut Counters) {
+    /// Reads a thread's Python frames, and keeps them for the writer's next event.
+    pub(super) fn python_stack(
+        &mut self,
+        writer: u64,
+        frames: &[PythonFrame],
+        has_more: bool,
+        process: &Process,
+        counters: &mut Counters,
+    ) {
         let Some(layout) = process.python else { return };
         let mut cache = process.python_cache.borrow_mut();
         if cache.0.len() >= MAX_PYTHON_POSITIONS || self.pending.len() >= MAX_PENDING {
@@ -107,15 +116,13 @@ impl Collector {
             });
             PythonStep { location, is_entry: layout.is_entry(frame) }
         };
-        let mut steps: Vec<_> = record.python_frames().iter().map(step).collect();
-        steps.extend(
-            record.has(flag::TRUNCATED).then_some(PythonStep { location: Some(PYTHON_GAP), is_entry: true }),
-        );
-        self.pending.insert(record.thread(), steps);
+        let mut steps: Vec<_> = frames.iter().map(step).collect();
+        steps.extend(has_more.then_some(PythonStep { location: Some(PYTHON_GAP), is_entry: true }));
+        self.pending.insert(writer, steps);
     }
 
     fn locate(&mut self, frame: &PythonFrame, process: &Process) -> Option<LocationId> {
-        let (function, line) = code::read(&process.memory, process.python.as_ref()?, frame)?;
+        let (function, line) = code::read(&*process.memory, process.python.as_ref()?, frame)?;
         let key = (Arc::new(function), line);
         if let Some(&known) = self.python.get(&key) {
             return Some(known);
@@ -126,42 +133,47 @@ impl Collector {
         Some(id)
     }
 
-    /// The Python frames that a thread last published, if all could be read.
-    pub(super) fn python_frames(&self, thread: u64) -> Option<Vec<(&Arc<Function>, u32)>> {
-        let frame = |id: LocationId| match &self.locations[id as usize] {
+    fn python_frame(&self, id: LocationId) -> Option<(&Arc<Function>, u32)> {
+        match &self.locations[id as usize] {
             Location::Python(function, line, _) => Some((function, *line)),
             _ => None,
-        };
-        self.pending.get(&thread)?.iter().filter_map(|step| step.location).map(frame).collect()
+        }
+    }
+
+    /// The Python frames that a writer last published, if all could be read.
+    pub(super) fn python_frames(&self, writer: u64) -> Option<Vec<(&Arc<Function>, u32)>> {
+        let steps = self.pending.get(&writer)?.iter();
+        steps.filter_map(|step| step.location).map(|id| self.python_frame(id)).collect()
     }
 
     /// The Python frames of a stack.
     pub(super) fn python_frames_of(&self, id: StackId) -> Option<Vec<(&Arc<Function>, u32)>> {
-        let frame = |&id: &LocationId| match &self.locations[id as usize] {
-            Location::Python(function, line, _) => Some((function, *line)),
-            _ => None,
-        };
-        Some(self.table.path(id)?.iter().filter_map(frame).collect())
+        Some(self.table.path(id)?.iter().filter_map(|&id| self.python_frame(id)).collect())
     }
 
     /// The stack of an acquisition.
     pub(super) fn stack(
         &mut self,
         record: &Record<'_>,
+        device: Gpu,
         process: &Process,
         counters: &mut Counters,
     ) -> StackId {
         let python =
-            self.pending.remove(&record.thread()).filter(|_| record.has(flag::PYTHON)).unwrap_or_default();
+            self.pending.remove(&record.writer()).filter(|_| record.has(flag::PYTHON)).unwrap_or_default();
         let copy = record.stack();
         if copy.is_none() && python.is_empty() {
             counters.lost_stacks += 1;
             return StackId::UNKNOWN;
         }
         let Self { locations, native, path, calls, ends, .. } = self;
-        let call = record.event.call;
+        let (call, row) = (record.event.call, record.event.row);
         path.clear();
-        path.push(*calls.entry(call).or_insert_with(|| push(locations, Location::Call(call))));
+        path.push(
+            *calls
+                .entry((call, row, device))
+                .or_insert_with(|| push(locations, Location::Call(call, row, device))),
+        );
         let mut runs = python.split_inclusive(|step| step.is_entry);
         let (mut last_run_end, mut crowded) = (None, false);
         let visit = |address: u64| {
@@ -217,6 +229,14 @@ impl Collector {
             Location::Native(library, _) => Some(library),
             _ => None,
         }
+    }
+
+    /// The library of the caching allocator for which a stack gets a segment, if it does.
+    pub(super) fn cache_in(&self, id: StackId) -> Option<&Library> {
+        self.table.path(id)?.iter().take(CACHE_DEPTH).find_map(|&step| match &self.locations[step as usize] {
+            Location::Native(library, address) if library.gpu.is_cache(*address) => Some(&**library),
+            _ => None,
+        })
     }
 
     /// A stack's steps, for naming.

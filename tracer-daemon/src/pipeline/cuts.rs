@@ -3,6 +3,7 @@
 use std::sync::mpsc::Receiver;
 
 use tracer_common::event::Loss;
+use tracer_common::ring::KEY_LIFE_SHIFT;
 use tracer_core::ledger::merge;
 use tracer_core::model::{Clock, Delta, Ending, Epoch, Footprint, Span, Update};
 
@@ -10,7 +11,7 @@ use super::Pipeline;
 use crate::clock::{Chime, Mark};
 use crate::kernel::Controls;
 use crate::sampler::Sampler;
-use crate::survey::Subject;
+use crate::survey::{Subject, Survey};
 
 /// Ticks start this far apart, and spread to a thirtieth of the epoch so far.
 const MIN_TICK_NS: u64 = 1_000_000_000;
@@ -24,7 +25,7 @@ pub(super) struct OpenEpoch {
     /// Whether its start was seen.
     is_whole: bool,
     /// Whole epochs before it, on this clock.
-    count: u64,
+    pub(super) count: u64,
     ticked_ns: u64,
     /// What its ticks have said.
     ticked: Vec<Delta>,
@@ -68,21 +69,31 @@ impl Pipeline {
             count,
             ..OpenEpoch::first(mark.clock, self.epoch.ticked_ns)
         };
-        if self.epoch_limit == Some(count) {
+        if self.has_enough_epochs() {
             self.ending = Some(Ending::Done);
         }
     }
 
+    fn has_enough_epochs(&self) -> bool {
+        self.epoch_limit == Some(self.epoch.count)
+            && !(self.awaits_own_epochs && self.epoch.clock.is_arbitrary())
+    }
+
     /// Publishes the part of an epoch in which the trace ends, unless it ends at a mark.
     pub(super) fn close_last_epoch(&mut self, now_ns: u64) {
-        if self.epoch_limit != Some(self.epoch.count) {
+        if !self.has_enough_epochs() {
             self.close_epoch(0, now_ns);
         }
     }
 
     fn close_epoch(&mut self, index: u64, time_ns: u64) {
         self.ledger.advance(time_ns.saturating_sub(self.started_ns));
-        let (cut, footprint) = (self.ledger.cut(), self.measure(true));
+        if self.ending.is_none() {
+            self.plan_next_epoch(time_ns);
+        }
+        self.seeker.iter().for_each(|seeker| seeker.epoch_ended(index));
+        let (riser, cut, survey) = (self.ledger.unexplained_peak(), self.ledger.cut(), self.measure(true));
+        self.note_pile(cut.piled_bytes, riser, time_ns + time_ns.saturating_sub(self.epoch.started_ns) / 2);
         let span = self.span(cut.deltas, time_ns);
         let epoch = Epoch {
             index,
@@ -90,10 +101,11 @@ impl Pipeline {
             clock: self.epoch.clock,
             seconds: (self.epoch.ticked_ns - self.epoch.started_ns) as f64 / 1e9,
             piled_bytes: cut.piled_bytes,
+            device_piled_bytes: cut.device_piled_bytes,
             timings: cut.timings,
             span,
         };
-        self.publisher.publish_measured(Update::Epoch(epoch), footprint);
+        self.publish_measured(Update::Epoch(epoch), survey);
     }
 
     /// Records the state of a long epoch, so that little is lost if it never ends.
@@ -105,41 +117,44 @@ impl Pipeline {
     }
 
     pub(super) fn tick(&mut self, now_ns: u64) {
-        let footprint = self.measure(false);
+        let survey = self.measure(false);
         let so_far = self.ledger.so_far();
         let said = std::mem::replace(&mut self.epoch.ticked, so_far.clone());
         let deltas = merge(
             so_far.into_iter().chain(said.into_iter().map(|delta| Delta { amount: -delta.amount, ..delta })),
         );
         let span = self.span(deltas, now_ns);
-        self.publisher.publish_measured(Update::Tick(span), footprint);
+        self.publish_measured(Update::Tick(span), survey);
     }
 
-    pub(super) fn subjects(&self) -> Vec<Subject> {
-        let subject = |pid| {
-            let process = &self.job.processes[&pid];
-            Subject {
-                pid,
-                started_ns: process.started_ns,
-                forked_from: process.forked_from.filter(|parent| self.job.processes.contains_key(parent)),
-                atlas: self.ledger.atlas(pid),
-                is_watched: self.job.kernel.is_some(),
-                glibc_data: process.glibc_data(),
-            }
+    pub(super) fn publish_measured(&self, update: Update, survey: Receiver<Survey>) {
+        self.publisher.publish_measured(update, survey, self.ledger.likely());
+    }
+
+    pub(super) fn subjects(&mut self) -> Vec<Subject> {
+        let subject = |pid| Subject {
+            atlas: self.ledger.atlas(pid),
+            claims: self.ledger.claims(pid),
+            ..self.job.subject(pid)
         };
         self.job.by_age().into_iter().map(subject).collect()
     }
 
-    pub(super) fn measure(&self, ends_epoch: bool) -> Receiver<Footprint> {
-        self.surveyor.measure(self.subjects(), ends_epoch)
+    pub(super) fn measure(&mut self, ends_epoch: bool) -> Receiver<Survey> {
+        let subjects = self.subjects();
+        self.surveyor.measure(subjects, ends_epoch)
     }
 
     fn span(&mut self, deltas: Vec<Delta>, time_ns: u64) -> Span {
         // Events from different CPUs can be stamped slightly out of order.
         self.epoch.ticked_ns = time_ns.max(self.epoch.ticked_ns);
         let deltas = self.publisher.introduce(deltas, &self.collector);
-        let keyed = self.job.processes.values().flat_map(|process| process.keys.values()).map(|&(_, id)| id);
+        let keyed = self.job.processes.values().flat_map(|process| process.keys.values());
+        let keyed = keyed
+            .filter(|(.., since)| time_ns.saturating_sub(*since) >> KEY_LIFE_SHIFT == 0)
+            .map(|&(_, id, _)| id);
         self.collector.tidy(|| self.ledger.stacks_in_use().into_iter().chain(keyed).collect());
+        let devices = self.devices();
         let controls = self.job.kernel.as_ref().map(|kernel| &kernel.controls);
         let losses = |loss| controls.map_or(0, |controls| controls.losses(loss));
         let mut counters = self.counters;
@@ -148,6 +163,7 @@ impl Pipeline {
         counters.untraced_processes += losses(Loss::Process);
         counters.untracked_mappings = self.ledger.untracked_mappings + self.job.libraries.refused;
         counters.uncounted_cache = losses(Loss::File);
+        counters.lost_stacks += self.ledger.unkept;
         counters.thinnings = self.ledger.thinnings;
         Span {
             end_seconds: (self.epoch.ticked_ns - self.started_ns) as f64 / 1e9,
@@ -156,7 +172,10 @@ impl Pipeline {
                 ..Footprint::default()
             },
             counters,
+            overhead: self.overhead(),
             step: self.clock.step(),
+            devices,
+            processes: Vec::new(),
             deltas,
         }
     }

@@ -1,21 +1,28 @@
 //! The processes of a job, and which probes each has.
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use tracer_core::aim::{Reach, Target};
+use tracer_core::ledger::Atlas;
 use tracer_core::model::{Member, Notice, Pid};
-use tracer_host::process::{code_bytes, is_fork, stat};
+use tracer_core::units::plural;
+use tracer_host::process::{code_bytes, is_fork, living, stat};
 
-use super::code::Libraries;
-use super::prober::{Outcome, Prober};
-use super::process::{Process, caveat, review};
+use super::prober::{Outcome, Prober, Tier};
+use super::process::Process;
 use super::roles::Roles;
+use super::unseen::{self, caveat, review};
 use crate::allocators::Heap;
 use crate::clock::buffer::Buffer;
+use crate::code::{Libraries, Library};
 use crate::kernel::Controls;
+use crate::survey::Subject;
 
 /// A child gets heap probes once it has lived this long. Until then its mappings are followed.
 const PROBATION_NS: u64 = 250_000_000;
 /// Processes with heap probes at once.
 const MAX_PROBED: usize = 128;
+/// The octaves of [`Atlas::HUGE`] and above.
+const HUGE_SIZES: u64 = !(Atlas::HUGE - 1);
 
 /// What steers the kernel's probes.
 pub(super) struct Kernel {
@@ -30,6 +37,8 @@ pub(super) struct Job {
     pub(super) kernel: Option<Kernel>,
     /// Whether programs may turn out to have the sampler.
     offers_sampler: bool,
+    /// Whether the budget allows heap probes only in windows.
+    pub(super) is_rationed: bool,
     root: Pid,
     roles: Roles,
     pub(super) notices: Vec<Notice>,
@@ -44,6 +53,7 @@ impl Job {
             libraries: Libraries::default(),
             kernel,
             offers_sampler,
+            is_rationed: false,
             root,
             roles: Roles::default(),
             notices: Vec::new(),
@@ -60,6 +70,9 @@ impl Job {
             pid,
             Process { forked_from: forked_from.filter(|_| has_parent), ..Process::new(pid, now_ns) },
         );
+        if living(pid) != pid && self.kernel.is_some() {
+            self.leader_exited(pid, now_ns);
+        }
         self.introduce(pid);
     }
 
@@ -75,6 +88,7 @@ impl Job {
         child.forked_from = Some(parent);
         if let Some(parent) = self.processes.get_mut(&parent) {
             parent.has_forked = true;
+            child.gpus.is_barred = parent.gpus.is_barred || parent.gpus.is_active && parent.has_driver();
             (child.is_sampled, child.has_operators) = (parent.is_sampled, parent.has_operators);
             (child.code, child.python, child.stale) = (parent.code.clone(), parent.python, parent.stale);
             child.python_cache = parent.python_cache.clone();
@@ -114,7 +128,7 @@ impl Job {
         self.processes.get_mut(&pid)?.probed.take()?;
         let kernel = self.kernel.as_mut()?;
         kernel.controls.update(pid, |entry| (entry.heap_probed, entry.device_probed) = (0, 0));
-        kernel.prober.release(pid);
+        kernel.prober.release(pid, &Tier::ALL);
         Some(())
     }
 
@@ -128,7 +142,7 @@ impl Job {
     pub(super) fn check_code(&mut self, pid: Pid, event_ns: u64) {
         let process = self.processes.get_mut(&pid).filter(|process| event_ns > process.code_size.1);
         if let Some(process) = process.filter(|_| self.kernel.is_none()) {
-            let (now_ns, size) = (crate::kernel::now_ns(), code_bytes(pid).unwrap_or(0));
+            let (now_ns, size) = (crate::system::now_ns(), code_bytes(pid).unwrap_or(0));
             process.stale |= std::mem::replace(&mut process.code_size, (size, now_ns)).0 != size;
         }
     }
@@ -157,33 +171,106 @@ impl Job {
                     libraries().any(|library| library.heap == Some(Heap::Other("musl"))).into();
                 process.python = Some(layout);
             }
-            Some(Err(version)) => self.notices.push(Notice {
-                code: "unsupported_python".into(),
-                message: format!(
+            Some(Err(version)) => self.notices.push(Notice::remark(
+                "unsupported_python",
+                format!(
                     "The job runs CPython {version}, so its stacks have native frames only. Use 3.8 to 3.14."
                 ),
-                weakens_evidence: false,
-            }),
+            )),
             _ => {}
         }
-        let kernel = self.kernel.as_mut()?;
-        let heaps =
-            process.code.0.iter().filter(|region| process.is_sampled && region.library.heap.is_some());
-        // Another allocator takes the place of libc's. A program that contains one is not all allocator.
-        let allocator = heaps
-            .filter(|region| !region.library.module.is_program)
-            .max_by_key(|region| region.library.heap != Some(Heap::Glibc));
-        let python = process.python.map(|layout| layout.probe).unwrap_or_default();
-        let allocator = allocator.map_or([0; 2], |region| [region.range.start, region.range.end]);
-        kernel.controls.update(pid, |entry| (entry.python, entry.allocator) = (python, allocator));
+        self.notices.extend(unseen::in_private_heaps(process));
+        self.configure(pid);
+        let (kernel, process) = self.kernel.as_ref().zip(self.processes.get_mut(&pid))?;
+        // Forked workers have a framework's GPU libraries too, and seldom a use for them.
+        let uses_gpus = pid == self.root || process.has_driver() && !process.gpus.is_barred;
+        self.notices.extend(unseen::in_tensors(process).filter(|_| uses_gpus));
+        let is_wanted = |library: &Library, tier| match tier {
+            Tier::Heap => !process.is_sampled && !self.is_rationed,
+            Tier::Epoch => true,
+            Tier::Driver => uses_gpus || library.gpu.has_bfc,
+            Tier::Tensors => (uses_gpus || library.gpu.has_bfc) && !process.gpus.is_windowed,
+        };
+        let all = process.code.0.iter().flat_map(|region| Tier::ALL.map(|tier| (&region.library, tier)));
         let probed = process.probed.as_mut()?;
-        let new: Vec<_> = libraries().filter(|library| probed.insert(library.id)).cloned().collect();
-        (!new.is_empty()).then(|| kernel.prober.probe(pid, new, !process.is_sampled))
+        let new =
+            all.filter(|&(library, tier)| is_wanted(library, tier) && probed.insert((library.id, tier)));
+        let new: Vec<_> = new.map(|(library, tier)| (library.clone(), tier)).collect();
+        (!new.is_empty()).then(|| kernel.prober.probe(pid, new, Reach::All))
+    }
+
+    /// Tells the kernel programs what they must know of a process.
+    fn configure(&mut self, pid: Pid) -> Option<()> {
+        let (kernel, process) = self.kernel.as_mut().zip(self.processes.get_mut(&pid))?;
+        let is_rationed = self.is_rationed && !process.is_sampled;
+        let allocator = process.allocator().filter(|_| is_rationed || process.is_sampled);
+        process.is_estimated = is_rationed && allocator.is_some() && process.probed.is_some();
+        if is_rationed
+            && allocator.is_none()
+            && process.code.0.iter().any(|region| region.library.heap.is_some())
+        {
+            let message = "The budget has turned the heap probes off, and a program has its own malloc, so only its \
+                 mappings are seen from here on. Raise --burst or --budget.";
+            self.notices.extend(process.probed.as_ref().map(|_| caveat("heap_unseen", message.into())));
+        }
+        kernel.controls.update(pid, |entry| {
+            entry.python = process.python.map(|layout| layout.probe).unwrap_or_default();
+            entry.allocator = allocator.unwrap_or_default();
+            entry.wanted_sizes = if process.is_estimated { HUGE_SIZES | process.window_sizes } else { 0 };
+            entry.heap_probed =
+                if is_rationed { (process.window_sizes != 0).into() } else { entry.heap_probed };
+        });
+        Some(())
+    }
+
+    /// Turns all heap probes off.
+    pub(super) fn ration(&mut self) {
+        self.is_rationed = true;
+        self.by_age().into_iter().for_each(|pid| self.close_window(pid));
+    }
+
+    /// `None` unless the process is one that has windows.
+    pub(super) fn open_window(&mut self, target: &Target) -> Option<()> {
+        let process = self.processes.get_mut(&target.pid).filter(|process| process.is_estimated)?;
+        process.window_sizes = target.sizes;
+        let heaps = process
+            .libraries(Tier::Heap, |library| library.heap.is_some() || !library.aligned_frees.is_empty());
+        self.kernel.as_ref()?.prober.probe(target.pid, heaps, target.reach);
+        self.configure(target.pid)
+    }
+
+    pub(super) fn close_window(&mut self, pid: Pid) {
+        self.processes.entry(pid).and_modify(|process| process.window_sizes = 0);
+        self.configure(pid);
+        self.kernel.iter().for_each(|kernel| kernel.prober.release(pid, &[Tier::Heap]));
+    }
+
+    pub(super) fn open_tensor_window(&mut self, pid: Pid, has_stacks: bool) -> Option<()> {
+        let (kernel, process) = self.kernel.as_mut().zip(self.processes.get(&pid))?;
+        kernel.controls.update(pid, |entry| entry.only_totals = (!has_stacks).into());
+        kernel.prober.probe(
+            pid,
+            process.libraries(Tier::Tensors, |library| !library.gpu.probes.is_empty()),
+            Reach::All,
+        );
+        Some(())
+    }
+
+    /// From here on a process's tensor probes come only in windows.
+    pub(super) fn close_tensor_window(&mut self, pid: Pid) -> Option<()> {
+        let (kernel, process) = self.kernel.as_mut().zip(self.processes.get_mut(&pid))?;
+        process.gpus.is_windowed = true;
+        process.gpus.contexts.forget_threads();
+        process.probed.as_mut()?.retain(|&(_, tier)| tier != Tier::Tensors);
+        kernel.controls.update(pid, |entry| entry.only_totals = 1);
+        kernel.prober.release(pid, &[Tier::Tensors]);
+        Some(())
     }
 
     /// Asks for a process's uprobes. Says whether an [`Outcome`] will follow.
     pub(super) fn probe(&mut self, pid: Pid) -> bool {
-        let needs_heap = |process: &Process| !process.is_sampled && self.kernel.is_some();
+        let needs_heap =
+            |process: &Process| !process.is_sampled && self.kernel.is_some() && !self.is_rationed;
         let probed =
             self.processes.values().filter(|process| process.probed.is_some() && needs_heap(process));
         if self.processes.get(&pid).is_some_and(needs_heap) && probed.count() >= MAX_PROBED {
@@ -209,13 +296,35 @@ impl Job {
             return;
         };
         kernel.controls.update(outcome.pid, |entry| {
-            entry.heap_probed |= u32::from(outcome.heap && !process.is_sampled);
+            entry.heap_probed |= u32::from(outcome.heap && !process.is_sampled && !self.is_rationed);
             entry.device_probed |= u32::from(outcome.device);
         });
+        if let skipped @ 1.. = outcome.skipped_functions {
+            let message = format!(
+                "{} of the name that --epoch-call gives will start no epoch, as there are too many. Choose a rarer name.",
+                plural(skipped as u64, "function")
+            );
+            self.notices.push(Notice::remark("overflow", message));
+        }
         // A process that ended meanwhile explains its own failures.
         if !outcome.failures.is_empty() && !crate::target::mappings(outcome.pid).is_empty() {
             let notice = |failure| caveat("probe_failed", format!("Allocations are not seen in {failure}."));
             self.notices.extend(outcome.failures.into_iter().map(notice));
+        }
+    }
+
+    /// One of its processes, for a survey, without what the ledger knows of it.
+    pub(super) fn subject(&self, pid: Pid) -> Subject {
+        let process = &self.processes[&pid];
+        Subject {
+            pid,
+            started_ns: process.started_ns,
+            forked_from: process.forked_from.filter(|parent| self.processes.contains_key(parent)),
+            atlas: Default::default(),
+            is_watched: self.kernel.is_some(),
+            glibc_data: process.glibc_data(),
+            is_estimated: process.is_estimated,
+            claims: Vec::new(),
         }
     }
 

@@ -1,45 +1,61 @@
 //! Owns and drives one trace, on a thread of its own.
 
-pub(crate) mod code;
 pub(crate) mod collector;
 mod cuts;
+mod devices;
 mod dispatch;
+mod glimpse;
+mod gpus;
+mod holders;
 mod job;
+mod pages;
 mod polling;
 mod prober;
 mod process;
 mod publisher;
 mod roles;
 mod sampled;
+mod stacks;
+mod tensor_windows;
+mod unseen;
+mod windows;
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, SystemTime};
 
+use anyhow::Context;
 use rustc_hash::FxHashSet;
 use tokio::sync::{mpsc, oneshot};
 use tracer_common::config::{MAX_PROCESSES, Settings};
 use tracer_common::sampling::{DEFAULT_SHIFT, FAULT_RARITY};
+use tracer_core::budget::Allowance;
 use tracer_core::ledger::{Ledger, Limits};
-use tracer_core::model::{Counters, Ending, Footprint, Pid, Snapshot, Update};
+use tracer_core::model::{Counters, Ending, Footprint, Notice, Pid, Snapshot, StackId, Update};
 use tracer_core::steering::Steering;
 use tracer_host::process::Tree;
 
 use crate::clock::{Choice, EpochClock};
 use crate::error::Refusal;
+use crate::gpu::nvml::Monitor;
+use crate::holder::seeker::Seeker;
 use crate::kernel::events::Record;
-use crate::kernel::{self, Ring, now_ns, support};
+use crate::kernel::{self, Ring, support};
 use crate::rights::User;
 use crate::sampler::Sampler;
 use crate::spool;
 use crate::survey::Surveyor;
+use crate::system::now_ns;
 use crate::target::{self, Root};
 use crate::thrift::Sizes;
 use collector::Collector;
 use cuts::OpenEpoch;
+pub(crate) use glimpse::Glimpse;
 use job::{Job, Kernel};
 use polling::Polling;
 use prober::Prober;
 use publisher::Publisher;
+use tensor_windows::TensorWindows;
+use windows::Windows;
 
 /// How long events may wait, and how often logs and buffers are looked at.
 const ROUND: Duration = Duration::from_millis(10);
@@ -56,11 +72,15 @@ pub(crate) struct Plan {
     pub(crate) clock: Choice,
     /// The root is waiting to exec the job.
     pub(crate) from_start: bool,
+    /// The job has other nodes, which may be the ones that print.
+    pub(crate) one_of_several: bool,
     pub(crate) epochs: Option<u64>,
     pub(crate) duration: Option<Duration>,
-    pub(crate) exact: bool,
+    /// `None` for an exact trace.
+    pub(crate) allowance: Option<Allowance>,
     pub(crate) single_uprobes: bool,
     pub(crate) sampler: Option<Sampler>,
+    pub(crate) seeks_holders: bool,
 }
 
 /// What a client can ask of a running trace.
@@ -83,17 +103,24 @@ struct Pipeline {
     steering: Steering,
     /// The processes that were sampled since the last steering.
     busy: FxHashSet<Pid>,
-    is_exact: bool,
+    windows: Windows,
+    tensor_windows: TensorWindows,
+    nvml: Monitor,
+    /// Those that were published lately, each with its time.
+    refusals: Vec<(Pid, StackId, u64)>,
     collector: Collector,
     ledger: Ledger,
     clock: EpochClock,
     surveyor: Surveyor,
+    seeker: Option<Seeker>,
     publisher: Publisher,
     counters: Counters,
     epoch: OpenEpoch,
     started_ns: u64,
     beat_ns: u64,
     epoch_limit: Option<u64>,
+    /// Whether only the job's own epochs count towards that.
+    awaits_own_epochs: bool,
     deadline_ns: Option<u64>,
     ending: Option<Ending>,
 }
@@ -119,8 +146,9 @@ pub(crate) fn run(
 
 impl Pipeline {
     fn start(plan: Plan, spool: spool::Writer) -> Result<(Self, Option<Ring>), Refusal> {
-        let sizes = Sizes::choose(plan.root.pid, plan.exact)?;
-        let shift = if plan.exact { 0 } else { DEFAULT_SHIFT };
+        let exact = plan.allowance.is_none();
+        let sizes = Sizes::choose(plan.root.pid, exact)?;
+        let shift = if exact { 0 } else { DEFAULT_SHIFT };
         let salt = RandomState::new().hash_one(&plan.id);
         let epoch_call = if let Choice::Call(name) = &plan.clock { Some(name.clone()) } else { None };
         let settings = Settings {
@@ -142,10 +170,16 @@ impl Pipeline {
             Err(error) => return Err(error.into()),
         };
         // The probes are exact where the sampler may have to drop events.
-        let sampler = plan.sampler.filter(|_| !plan.exact || kernel.is_none());
+        let sampler = plan.sampler.filter(|_| !exact || kernel.is_none());
         let (started_ns, pid, with_sampler) = (now_ns(), plan.root.pid, sampler.is_some());
-        let clock = EpochClock::new(plan.clock, plan.from_start, started_ns);
+        let fixed_intervals = matches!(plan.clock, Choice::Every(_));
+        let mut clock = EpochClock::new(plan.clock, plan.from_start, started_ns);
+        if plan.one_of_several {
+            clock.stand_in(started_ns);
+        }
+        let follower = || spool.spool().follow().context("cannot read the trace's spool");
         let mut pipeline = Self {
+            seeker: plan.seeks_holders.then(|| Seeker::start(follower()?)).transpose()?,
             polling: kernel.is_none().then(|| Polling::new(pid, &plan.client, with_sampler)),
             client: plan.client,
             own: plan.client_pid.into_iter().chain([std::process::id()]).collect(),
@@ -153,7 +187,10 @@ impl Pipeline {
             sampler_copy: Vec::new(),
             steering: Steering::default(),
             busy: FxHashSet::default(),
-            is_exact: plan.exact,
+            windows: Windows::new(plan.allowance),
+            tensor_windows: TensorWindows::default(),
+            nvml: Monitor::default(),
+            refusals: Vec::new(),
             job: Job::new(pid, kernel, with_sampler),
             collector: Collector::new(sizes.steps),
             ledger: Ledger::new(Limits { salt, shift, blocks: sizes.blocks, mappings: sizes.mappings }),
@@ -165,10 +202,12 @@ impl Pipeline {
             started_ns,
             beat_ns: started_ns,
             epoch_limit: plan.epochs,
+            awaits_own_epochs: plan.one_of_several && !fixed_intervals,
             deadline_ns: plan.duration.map(|duration| started_ns + duration.as_nanos() as u64),
             ending: None,
             root: plan.root,
         };
+        pipeline.job.is_rationed = missing.is_none() && !pipeline.windows.budget.allows_constant_probes(0.0);
         if pipeline.enrol(pid, started_ns) {
             pipeline.job.await_probes();
         }
@@ -181,6 +220,9 @@ impl Pipeline {
         for child in Tree::read(&pipeline.own).below(pid, |_| false) {
             pipeline.enrol(child, started_ns);
         }
+        pipeline.job.kernel.iter().for_each(|kernel| kernel.prober.measure_prices());
+        pipeline.enter_estimates(started_ns);
+        pipeline.earn(started_ns);
         pipeline.steer(0.0, started_ns);
         pipeline.sampler.iter().for_each(|sampler| sampler.invite(salt, missing.is_some()));
         let snapshot = Snapshot {
@@ -189,12 +231,15 @@ impl Pipeline {
             command: pipeline.root.command.clone(),
             host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
             started_unix: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
-            exact: plan.exact,
+            exact,
             without_probes: missing.is_some(),
             with_sampler,
+            fixed_intervals,
+            with_holders: plan.seeks_holders,
             footprint: Footprint::default(),
         };
-        pipeline.publisher.publish_measured(Update::Snapshot(snapshot), pipeline.measure(true));
+        let survey = pipeline.measure(true);
+        pipeline.publish_measured(Update::Snapshot(snapshot), survey);
         missing.iter().for_each(|cause| pipeline.publisher.notify(polling::notice(cause, with_sampler)));
         tracing::info!("started");
         Ok((pipeline, ring))
@@ -251,6 +296,7 @@ impl Pipeline {
                 }
                 _ if self.surveyor.is_short_of_memory() => self.ending = Some(Ending::Yielded),
                 _ if self.publisher.has_failed() => self.ending = Some(Ending::Failed),
+                _ if self.publisher.is_full() => self.end_for_room(),
                 _ if self.deadline_ns.is_some_and(|deadline| now >= deadline) => {
                     self.ending = Some(Ending::Done)
                 }
@@ -288,24 +334,40 @@ impl Pipeline {
         }
         self.publish_news();
         self.read_tails(now_ns);
-        for (pid, holes) in self.surveyor.holes.try_iter().flatten() {
-            self.ledger.pin(pid, &holes);
+        self.serve_seeker();
+        while let Ok(news) = self.surveyor.news.try_recv() {
+            self.hear(news, now_ns);
         }
-        if now_ns >= self.beat_ns + BEAT_NS {
+        let is_beat = now_ns >= self.beat_ns + BEAT_NS;
+        self.spend(now_ns, is_beat);
+        if is_beat {
             let passed_ns = now_ns - std::mem::replace(&mut self.beat_ns, now_ns);
             self.steer(passed_ns as f64 / 1e9, now_ns);
+            self.earn(now_ns);
+            self.glimpse_call(now_ns);
+            self.look_at_gpus();
+            self.check_frees();
             self.poll_processes(now_ns);
             if self.clock.wants_buffers() {
                 self.job.new_buffers().into_iter().for_each(|(pid, buffer)| self.clock.suspect(pid, buffer));
             }
             self.clock.floor(self.ledger.take_floor(), now_ns);
-            self.surveyor.update(|| self.subjects());
+            if self.surveyor.is_idle() {
+                let subjects = self.subjects();
+                self.surveyor.update(subjects);
+            }
         }
         self.clock.poll(now_ns);
         self.heed_clock();
         if self.ending.is_none() {
             self.tick_if_due(now_ns);
         }
+    }
+
+    fn end_for_room(&mut self) {
+        let message = "The trace ended early, as its recording had reached the daemon's --max-recording. Raise that, or choose longer epochs.";
+        self.publisher.notify(Notice::remark("overflow", message.into()));
+        self.ending = Some(Ending::Stopped);
     }
 
     fn publish_news(&mut self) {
@@ -324,7 +386,11 @@ impl Pipeline {
         if let Some(kernel) = &mut self.job.kernel {
             self.job.processes.keys().for_each(|&pid| kernel.controls.dismiss(pid));
         }
-        drop((ring, self.sampler, self.job, self.ledger, self.collector));
+        drop((ring, self.sampler.take(), self.job.kernel.take()));
+        if matches!(ending, Ending::Done | Ending::Stopped) {
+            self.await_holders();
+        }
+        drop((self.seeker, self.job, self.ledger, self.collector));
         tracing::info!(events = self.counters.events, stacks = self.counters.stacks, "ended: {ending:?}");
         self.publisher.publish(Update::End(ending));
         self.publisher.finish();

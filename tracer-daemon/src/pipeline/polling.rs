@@ -88,7 +88,7 @@ impl Pipeline {
                         self.ledger.measure(pid, resident.bytes as i64 - before as i64);
                     }
                 }
-                // The root's other threads may outlive its first.
+                // A large process gives up its memory well before it has ended.
                 None if pid == self.root.pid && !self.root.has_ended() => {}
                 None => ended.push((pid, polling.claims_kill(pid, now_ns))),
             }
@@ -96,7 +96,7 @@ impl Pipeline {
         let is_due = now_ns >= polling.searched_ns + SEARCH_NS;
         polling.searched_ns = if is_due { now_ns } else { polling.searched_ns };
         // Their last events are in the ring by now.
-        self.drain_sampler(crate::kernel::now_ns());
+        self.drain_sampler(crate::system::now_ns());
         ended.into_iter().for_each(|(pid, was_killed)| self.exited(pid, was_killed, now_ns));
         let descendants =
             if is_due { Tree::read(&self.own).below(self.root.pid, |_| false) } else { Vec::new() };

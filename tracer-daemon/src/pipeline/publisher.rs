@@ -7,11 +7,13 @@ use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
 use rustc_hash::FxHashSet;
+use tracer_core::estimates::{Estimates, Likely};
 use tracer_core::ledger::merge;
-use tracer_core::model::{Delta, Epoch, Footprint, Notice, Snapshot, Span, StackId, Update};
+use tracer_core::model::{Delta, Epoch, Footprint, Notice, Snapshot, StackId, Update};
 
 use super::collector::{Collector, Location, LocationId};
 use crate::spool;
+use crate::survey::Survey;
 use crate::symbols::Namer;
 
 const QUEUE: usize = 256;
@@ -26,40 +28,57 @@ const NAMES_PER_UPDATE: usize = 200;
 
 enum Work {
     Name(Vec<(StackId, Vec<(LocationId, Location)>)>),
-    /// An update, and the footprint that it is still waiting for.
-    Write(Box<Update>, Option<Receiver<Footprint>>),
+    /// An update, and the survey that it is still waiting for.
+    Write(Box<Update>, Option<(Receiver<Survey>, Likely)>),
+    /// To be dropped once all before it is written.
+    Flush(SyncSender<()>),
 }
 
 pub(super) struct Publisher {
     queue: SyncSender<Work>,
     backlog: Arc<AtomicUsize>,
     thread: JoinHandle<()>,
+    spool: spool::Spool,
     named: FxHashSet<StackId>,
     told: Vec<Notice>,
 }
 
-fn complete(mut update: Update, measured: Option<Receiver<Footprint>>) -> Update {
-    if let Update::Snapshot(Snapshot { footprint, .. })
-    | Update::Tick(Span { footprint, .. })
-    | Update::Epoch(Epoch { span: Span { footprint, .. }, .. }) = &mut update
-        && let Some(Ok(measured)) = measured.map(|measured| measured.recv())
-    {
-        *footprint = Footprint { page_cache_bytes: footprint.page_cache_bytes, ..measured };
-    }
-    update
+fn complete(update: &mut Update, survey: &Survey, likely: &Likely, estimates: &mut Estimates) {
+    let deltas = estimates.deltas(&survey.censuses, likely, !matches!(update, Update::Tick(_)));
+    let footprint = match update {
+        Update::Snapshot(Snapshot { footprint, .. }) => footprint,
+        Update::Tick(span) | Update::Epoch(Epoch { span, .. }) => {
+            span.deltas.extend(deltas.into_iter().take(MAX_DELTAS));
+            span.processes.clone_from(&survey.processes);
+            &mut span.footprint
+        }
+        _ => return,
+    };
+    *footprint = Footprint { page_cache_bytes: footprint.page_cache_bytes, ..survey.footprint };
 }
 
 impl Publisher {
     pub(super) fn start(spool: spool::Writer, symbol_file_bytes: u64) -> Result<Self> {
         let (queue, inbox) = mpsc::sync_channel(QUEUE);
         let backlog = Arc::new(AtomicUsize::new(0));
-        let left = backlog.clone();
+        let (left, readable) = (backlog.clone(), spool.spool());
         let work = move || {
-            let mut namer = Namer::new(symbol_file_bytes);
+            let (mut namer, mut estimates) = (Namer::new(symbol_file_bytes), Estimates::default());
             let written = inbox.into_iter().try_for_each(|work| {
                 left.fetch_sub(1, Ordering::Relaxed);
                 match work {
-                    Work::Write(update, footprint) => spool.append(complete(*update, footprint)),
+                    Work::Write(mut update, awaited) => {
+                        if let Some((Ok(survey), likely)) =
+                            awaited.map(|(survey, likely)| (survey.recv(), likely))
+                        {
+                            complete(&mut update, &survey, &likely, &mut estimates);
+                        }
+                        spool.append(*update)
+                    }
+                    Work::Flush(waiter) => {
+                        drop(waiter);
+                        Ok(())
+                    }
                     Work::Name(paths) => {
                         let (frames, stacks) = namer.name(paths);
                         let frames = frames
@@ -84,6 +103,7 @@ impl Publisher {
             queue,
             backlog,
             thread,
+            spool: readable,
             named: [StackId::UNKNOWN, StackId::OLDER].into_iter().collect(),
             told: Vec::new(),
         })
@@ -100,6 +120,10 @@ impl Publisher {
         self.backlog.load(Ordering::Relaxed) >= QUEUE / 2
     }
 
+    pub(super) fn is_full(&self) -> bool {
+        self.spool.progress.borrow().is_full
+    }
+
     pub(super) fn has_failed(&self) -> bool {
         self.thread.is_finished()
     }
@@ -108,14 +132,21 @@ impl Publisher {
         self.send(Work::Write(update.into(), None));
     }
 
-    /// Publishes an update once its footprint has been measured.
-    pub(super) fn publish_measured(&self, update: Update, footprint: Receiver<Footprint>) {
-        self.send(Work::Write(update.into(), Some(footprint)));
+    /// Publishes an update once the job has been measured.
+    pub(super) fn publish_measured(&self, update: Update, survey: Receiver<Survey>, mut likely: Likely) {
+        likely.retain(|_, stack| self.named.contains(stack));
+        self.send(Work::Write(update.into(), Some((survey, likely))));
     }
 
-    /// Publishes a notice, unless it has been given before.
-    pub(super) fn notify(&mut self, notice: Notice) {
-        if self.told.len() < MAX_NOTICES && !self.told.contains(&notice) {
+    /// Publishes a notice, unless it has been given before. Beyond a limit, only the first of each kind is.
+    pub(super) fn notify(&mut self, mut notice: Notice) {
+        let is_like =
+            |told: &Notice| (&told.code, told.weakens_evidence) == (&notice.code, notice.weakens_evidence);
+        if self.told.len() >= MAX_NOTICES && !self.told.contains(&notice) && self.told.iter().any(is_like) {
+            let message = "Further notes of the same kinds as these were left out.".into();
+            notice = Notice { code: "notices_left_out".into(), message, weakens_evidence: false };
+        }
+        if !self.told.contains(&notice) {
             tracing::info!("{}", notice.message);
             self.told.push(notice.clone());
             self.publish(Update::Notice(notice));
@@ -145,9 +176,36 @@ impl Publisher {
         merge(deltas)
     }
 
+    /// Waits until what is queued has been written.
+    pub(super) fn flush(&self) {
+        let (waiter, written) = mpsc::sync_channel(0);
+        self.send(Work::Flush(waiter));
+        let _ = written.recv();
+    }
+
     /// Writes what is queued, and ends the spool.
     pub(super) fn finish(self) {
         drop(self.queue);
         let _ = self.thread.join();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn beyond_the_limit_only_new_kinds_of_notice_are_given_and_that_is_said() {
+        let (writer, spool) = spool::create(tempfile::tempfile().unwrap(), false, u64::MAX).unwrap();
+        let mut publisher = Publisher::start(writer, 0).unwrap();
+        publisher.publish(Update::Snapshot(Snapshot::default()));
+        (0..2 * MAX_NOTICES).for_each(|index| publisher.notify(Notice::remark("many", index.to_string())));
+        publisher.notify(Notice::remark("rare", String::new()));
+        publisher.finish();
+        let mut reading = spool::Reading::new(spool.follow().unwrap());
+        reading.catch_up();
+        let report = tracer_core::report::Report::of(&reading.timeline);
+        let codes = Vec::from_iter(report.notices.iter().map(|notice| notice.code.as_str()));
+        assert_eq!(codes[MAX_NOTICES - 1..], ["many", "notices_left_out", "rare"]);
     }
 }

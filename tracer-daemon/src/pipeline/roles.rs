@@ -5,13 +5,12 @@ use std::io::Read;
 use rustc_hash::FxHashMap;
 use tracer_core::blame::file_name;
 use tracer_core::model::{Member, Pid};
-use tracer_host::process::{is_fork, stat};
+use tracer_host::process::{is_fork, lineage, stat};
 
 /// What launchers set, most telling first.
 const RANK_VARIABLES: [&str; 5] = ["RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK"];
 const MAX_TEXT: u64 = 1 << 20;
 const MAX_ROLE_CHARS: usize = 64;
-const MAX_ANCESTORS: usize = 64;
 
 #[derive(Clone, Default)]
 struct Role {
@@ -41,9 +40,7 @@ impl Roles {
             environment.iter().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')?.parse().ok())
         };
         let ranks = RANK_VARIABLES.map(rank).to_vec();
-        let ancestors = std::iter::successors(Some(own.ppid as Pid), |&pid| Some(stat(pid)?.ppid as Pid));
-        let parent =
-            ancestors.take(MAX_ANCESTORS).find_map(|pid| self.0.get(&pid)).cloned().unwrap_or_default();
+        let parent = lineage(own.ppid as Pid).find_map(|pid| self.0.get(&pid)).cloned().unwrap_or_default();
         let new_rank =
             ranks.iter().zip(&parent.ranks).find_map(|(own, inherited)| own.filter(|_| own != inherited));
         let says = |text| command.iter().any(|word| word.contains(text));

@@ -1,22 +1,28 @@
 //! The sampler's events, and its steering.
 
+use std::sync::LazyLock;
+
+use tracer_common::arch::ADDRESSES;
 use tracer_common::config::MAX_PROCESSES;
-use tracer_common::event::{Kind, flag};
+use tracer_common::event::{Call, Kind, flag};
 use tracer_common::ring;
 use tracer_common::sampling::CLASSES;
-use tracer_core::model::{Clock, Notice, Pid};
+use tracer_core::model::{Clock, Pid};
 use tracer_core::steering::MAX_RARITY;
 
 use super::Pipeline;
+use super::unseen::caveat;
 use crate::kernel::events::Record;
 use crate::sampler::Sampler;
 use crate::target;
 
-/// The share of the time that sampled blocks may take. The calls that are not sampled take more.
-const SHARE: f64 = 0.003;
+/// The part of the budget that sampled blocks may take. The calls that are not sampled take more.
+const PART: f64 = 0.15;
 const MAX_MISSED_FREES: u64 = 16;
 /// Records in a row. A job that writes without end must not keep the pipeline from all else.
 const MAX_RECORDS: usize = 1 << 19;
+
+static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
 
 impl Pipeline {
     /// Handles the sampler's events up to `until_ns`.
@@ -37,17 +43,22 @@ impl Pipeline {
     }
 
     fn is_credible(&self, record: &Record<'_>) -> bool {
-        let (event, is_alone) = (record.event, self.job.kernel.is_none());
+        let event = record.event;
         let process = self.job.processes.get(&event.pid);
         match event.kind {
             Kind::Hello if process.is_some() => maps_ring(event.pid).unwrap_or(true),
             Kind::Hello => {
                 let has_room = self.job.processes.len() < MAX_PROCESSES as usize;
-                is_alone && has_room && self.client.may_trace(event.pid) && maps_ring(event.pid) == Some(true)
+                // A fork's own event may be held up behind one that is still being written.
+                let is_ours =
+                    self.job.kernel.as_ref().is_none_or(|kernel| kernel.controls.is_enrolled(event.pid));
+                is_ours && has_room && self.client.may_trace(event.pid) && maps_ring(event.pid) == Some(true)
             }
             Kind::Acquire | Kind::Free | Kind::Unmap | Kind::Restore | Kind::PythonStack | Kind::Output => {
                 process.is_some_and(|process| process.is_sampled)
-                    && event.size < 1 << 47
+                    && event.size < ADDRESSES.end
+                    && !event.call.is_device()
+                    && event.row == 0
                     && event.thinning <= MAX_RARITY.into()
             }
             _ => false,
@@ -58,8 +69,11 @@ impl Pipeline {
     pub(super) fn greeted(&mut self, pid: Pid, parent: Pid, has_operators: bool, now_ns: u64) {
         if self.job.kernel.is_none() && parent == 0 {
             self.executed(pid, now_ns);
-        } else if self.job.kernel.is_none()
-            && self.job.processes.get(&pid).is_none_or(|known| !known.is_sampled)
+        } else if self
+            .job
+            .processes
+            .get(&pid)
+            .is_none_or(|known| self.job.kernel.is_none() && !known.is_sampled)
         {
             self.forked(parent, pid, now_ns);
         }
@@ -69,41 +83,48 @@ impl Pipeline {
     pub(super) fn note_for_steering(&mut self, record: &Record<'_>) {
         let event = record.event;
         match event.kind {
-            Kind::Fault => self.steering.fault(),
+            Kind::Fault => self.steering.faults.count(),
+            Kind::Acquire if event.call == Call::Mmap && self.job.is_rationed && record.stack().is_some() => {
+                self.steering.mappings.count()
+            }
             Kind::Acquire if record.key.is_some() && event.call.is_heap() => {
-                self.steering.block(event.size, event.thinning, !record.has(flag::KNOWN));
+                self.steering.block(event.size, event.thinning.into(), !record.has(flag::KNOWN));
             }
             _ => return,
         }
         self.busy.insert(event.pid);
     }
 
+    /// Warns once the sampler has missed more frees than its ring has lost.
+    pub(super) fn check_frees(&mut self) {
+        let lost = self.sampler.as_ref().map_or(0, Sampler::lost_events);
+        if self.ledger.missed_frees >= MAX_MISSED_FREES + lost {
+            let message = "Some blocks are freed past the sampler, as through ctypes or by a library loaded with RTLD_DEEPBIND. \
+                 A leak is reported only if the job's measured memory grows with it. --no-sampler sees those frees.";
+            self.publisher.notify(caveat("missed_frees", message.into()));
+        }
+    }
+
     /// Steers both sources, after `seconds` more.
     pub(super) fn steer(&mut self, seconds: f64, now_ns: u64) {
         // Each process that is at work has its own share, as far as there are cores.
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        self.steering.advance(seconds * self.busy.drain().count().clamp(1, cores) as f64);
-        // Frees that were lost in the ring are reported as that.
-        if self.ledger.missed_frees
-            >= MAX_MISSED_FREES + self.sampler.as_ref().map_or(0, Sampler::lost_events)
-        {
-            let message = "Some blocks are freed past the sampler, as through ctypes or by a library loaded with RTLD_DEEPBIND. \
-                 A leak is reported only if the job's measured memory grows with it. --no-sampler sees those frees.";
-            self.publisher.notify(Notice {
-                code: "missed_frees".into(),
-                message: message.into(),
-                weakens_evidence: true,
-            });
+        self.steering.advance(seconds * self.busy.drain().count().clamp(1, *CORES) as f64);
+        if self.job.is_rationed {
+            self.steering.ration(self.windows.budget.running / self.seconds(now_ns).max(0.1));
         }
         let sight_loaders = self.clock.would_take(Clock::Loader);
         if let Some(kernel) = &mut self.job.kernel {
-            kernel.controls.steer(self.ledger.shift(), self.steering.fault_rarity, sight_loaders);
+            kernel.controls.steer(|settings| {
+                settings.sample_shift = self.ledger.shift();
+                (settings.fault_rarity, settings.mapping_shift) =
+                    (self.steering.faults.value, self.steering.mappings.value);
+                settings.sight_loaders = sight_loaders.into();
+            });
         }
         if let Some(sampler) = &mut self.sampler {
-            sampler.steer(
-                &if self.is_exact { vec![0; CLASSES] } else { self.steering.rarities(SHARE) },
-                sight_loaders,
-            );
+            let share = self.windows.budget.allowance.map(|allowance| PART * allowance.share);
+            sampler
+                .steer(&share.map_or(vec![0; CLASSES], |share| self.steering.rarities(share)), sight_loaders);
             sampler.unblock(now_ns);
         }
     }

@@ -7,48 +7,43 @@ use std::time::Duration;
 use leakline_proto::v1::{self, tracer_server::Tracer};
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::server::UdsConnectInfo;
-use tonic::{Request, Response, Status};
-use tracer_core::model::Pid;
 
+use tonic::{Request, Response, Status};
+use tracer_host::jobs::{self, Listed};
+
+use super::access::Access;
 use super::plan;
 use super::registry::{self, Registry, Trace};
 use crate::doctor;
+use crate::holder::inventory;
 use crate::pipeline::Command;
-use crate::rights::User;
+use crate::spool::Follower;
 
 const MAX_LABEL_BYTES: usize = 200;
+/// The largest are listed. With the longest commands, these fill a message.
+const MAX_JOBS: usize = 120;
 const MAX_WATCHERS: usize = 32;
 /// How long a trace that must be watched waits for its first watcher.
 const FIRST_WATCHER: Duration = Duration::from_secs(10);
 
-/// Each diagnosis loads the programs, so they take turns.
+/// Each list reads all of `/proc`, so they take turns.
+static LISTING: Mutex<()> = Mutex::const_new(());
+/// Each diagnosis loads the programs, so they do too.
 static DIAGNOSING: Mutex<()> = Mutex::const_new(());
+/// Each snapshot can take a core and hundreds of MiB.
+static SEARCHING: Mutex<()> = Mutex::const_new(());
 
 pub(super) struct Api {
     pub(super) registry: Arc<Registry>,
-    /// The only user besides root whom a private daemon serves.
-    pub(super) owner: Option<u32>,
+    pub(super) access: Access,
     pub(super) single_uprobes: bool,
 }
 
 type Reply<T> = Result<Response<T>, Status>;
 
 impl Api {
-    fn client<T>(&self, request: &Request<T>) -> Result<(User, Option<Pid>), Status> {
-        let peer = request.extensions().get::<UdsConnectInfo>().and_then(|info| info.peer_cred);
-        let peer = peer.ok_or_else(|| Status::unauthenticated("the socket did not say who you are"))?;
-        if peer.uid() != 0 && self.owner.is_some_and(|owner| owner != peer.uid()) {
-            return Err(Status::permission_denied(
-                "this daemon is another user's. Leave out --connect to get your own",
-            ));
-        }
-        let pid = peer.pid().and_then(|pid| pid.try_into().ok());
-        Ok((User::peer(peer.uid(), peer.gid(), pid), pid))
-    }
-
     fn trace<T>(&self, request: &Request<T>, id: &str) -> Result<Arc<Trace>, Status> {
-        Ok(self.registry.find(id, &self.client(request)?.0)?)
+        Ok(self.registry.find(id, &self.access.identify(request)?.0)?)
     }
 }
 
@@ -58,15 +53,38 @@ async fn stop_if_unwatched(trace: &Trace) {
     }
 }
 
+async fn forward(
+    mut follower: Follower,
+    v1::WatchTraceRequest { skip, until_now, .. }: v1::WatchTraceRequest,
+    sender: &mpsc::Sender<Result<v1::Update, Status>>,
+) {
+    for index in 0.. {
+        if !until_now {
+            follower.wait().await;
+        }
+        let Some(next) = follower.take().map_err(Status::data_loss).transpose() else { break };
+        let failed = next.is_err();
+        if index < skip && !failed {
+            tokio::task::coop::consume_budget().await;
+        } else if sender.send(next).await.is_err() || failed {
+            break;
+        }
+    }
+}
+
 #[tonic::async_trait]
 impl Tracer for Api {
     type WatchTraceStream = ReceiverStream<Result<v1::Update, Status>>;
 
     async fn start_trace(&self, request: Request<v1::StartTraceRequest>) -> Reply<v1::Trace> {
-        let (client, client_pid) = self.client(&request)?;
+        let (client, client_pid) = self.access.identify(&request)?;
         let stop_when_unwatched = request.get_ref().stop_when_unwatched;
-        let plan =
-            plan::check(request.into_inner(), registry::new_id(), client, client_pid, self.single_uprobes)?;
+        let (request, single_uprobes) = (request.into_inner(), self.single_uprobes);
+        // It opens the client's files, whose file system may be slow.
+        let check = move || plan::check(request, registry::new_id(), client, client_pid, single_uprobes);
+        let plan = tokio::task::spawn_blocking(check)
+            .await
+            .map_err(|error| Status::internal(error.to_string()))??;
         let trace = self.registry.start(plan, stop_when_unwatched).await?;
         let description = trace.describe();
         tokio::spawn(async move {
@@ -85,7 +103,7 @@ impl Tracer for Api {
     async fn list_traces(&self, request: Request<v1::ListTracesRequest>) -> Reply<v1::ListTracesResponse> {
         let traces = self
             .registry
-            .visible_to(&self.client(&request)?.0)
+            .visible_to(&self.access.identify(&request)?.0)
             .iter()
             .map(|trace| trace.describe())
             .collect();
@@ -94,11 +112,14 @@ impl Tracer for Api {
 
     async fn mark_epoch(&self, request: Request<v1::MarkEpochRequest>) -> Reply<v1::MarkEpochResponse> {
         let trace = self.trace(&request, &request.get_ref().id)?;
-        let label = request.into_inner().label;
+        let v1::MarkEpochRequest { label, source, .. } = request.into_inner();
         if label.len() > MAX_LABEL_BYTES {
             return Err(Status::invalid_argument(format!(
                 "the label is too long. Keep it within {MAX_LABEL_BYTES} bytes"
             )));
+        }
+        if source != 0 && !trace.heeds(source) {
+            return Ok(Response::new(v1::MarkEpochResponse {}));
         }
         let (done, marked) = oneshot::channel();
         let _ = trace.commands.send(Command::Mark(label, done)).await;
@@ -110,7 +131,7 @@ impl Tracer for Api {
 
     async fn watch_trace(&self, request: Request<v1::WatchTraceRequest>) -> Reply<Self::WatchTraceStream> {
         let trace = self.trace(&request, &request.get_ref().id)?;
-        let mut follower = trace
+        let follower = trace
             .spool
             .follow()
             .map_err(|error| Status::data_loss(format!("cannot read the spool: {error}")))?;
@@ -122,16 +143,8 @@ impl Tracer for Api {
         trace.watchers.fetch_add(1, Ordering::Relaxed);
         let (sender, receiver) = mpsc::channel(1);
         tokio::spawn(async move {
-            let forward = async {
-                while let Some(next) = follower.next().await.map_err(Status::data_loss).transpose() {
-                    let failed = next.is_err();
-                    if sender.send(next).await.is_err() || failed {
-                        break;
-                    }
-                }
-            };
             tokio::select! {
-                () = forward => {}
+                () = forward(follower, request.into_inner(), &sender) => {}
                 () = sender.closed() => {}
             }
             drop(sender);
@@ -141,12 +154,58 @@ impl Tracer for Api {
         Ok(Response::new(ReceiverStream::new(receiver)))
     }
 
+    async fn list_jobs(&self, request: Request<v1::ListJobsRequest>) -> Reply<v1::ListJobsResponse> {
+        let (client, measure_growth) = (self.access.identify(&request)?.0, request.get_ref().measure_growth);
+        let (turn, own) = (LISTING.lock().await, self.registry.visible_to(&client));
+        let traces: Vec<_> = own
+            .iter()
+            .filter(|trace| trace.is_running())
+            .map(|trace| (trace.pid, trace.id.clone()))
+            .collect();
+        let list = move || (jobs::list(&traces, |pid| client.may_trace(pid), measure_growth), turn).0;
+        let listed =
+            tokio::task::spawn_blocking(list).await.map_err(|error| Status::internal(error.to_string()))?;
+        let job =
+            |Listed { pid, processes, framework, host_bytes, bytes_per_hour, traces, command }| v1::Job {
+                pid,
+                processes: processes as u32,
+                framework,
+                host_bytes,
+                bytes_per_hour,
+                traces,
+                command: crate::target::shorten(command),
+            };
+        Ok(Response::new(v1::ListJobsResponse { jobs: listed.into_iter().take(MAX_JOBS).map(job).collect() }))
+    }
+
+    async fn take_snapshot(&self, request: Request<v1::TakeSnapshotRequest>) -> Reply<v1::Inventory> {
+        let ((client, client_pid), pid) = (self.access.identify(&request)?, request.get_ref().pid);
+        let turn = SEARCHING.lock().await;
+        let taken =
+            tokio::task::spawn_blocking(move || (inventory::take(pid, &client, client_pid), turn).0).await;
+        Ok(Response::new(taken.map_err(|error| Status::internal(error.to_string()))??.into()))
+    }
+
     async fn diagnose(&self, request: Request<v1::DiagnoseRequest>) -> Reply<v1::DiagnoseResponse> {
-        self.client(&request)?;
+        let ((client, client_pid), pid) = (self.access.identify(&request)?, request.get_ref().pid);
         let (turn, single_uprobes) = (DIAGNOSING.lock().await, self.single_uprobes);
-        let checks = tokio::task::spawn_blocking(move || (doctor::diagnose(single_uprobes), turn).0).await;
-        Ok(Response::new(v1::DiagnoseResponse {
-            checks: checks.map_err(|error| Status::internal(error.to_string()))?,
-        }))
+        let diagnose = move || {
+            let unseen = if pid == 0 {
+                Ok(doctor::unseen_here())
+            } else {
+                doctor::unseen_in(pid, &client, client_pid)
+            };
+            (
+                unseen.map(|unseen| v1::DiagnoseResponse {
+                    checks: doctor::diagnose(single_uprobes),
+                    unseen,
+                    pid,
+                }),
+                turn,
+            )
+                .0
+        };
+        let diagnosis = tokio::task::spawn_blocking(diagnose).await;
+        Ok(Response::new(diagnosis.map_err(|error| Status::internal(error.to_string()))??))
     }
 }

@@ -1,91 +1,120 @@
-//! Listens on the socket and serves until told to end.
+//! Serves on the sockets until told to end.
 
+mod access;
 mod api;
+mod connection;
+mod metrics;
 mod plan;
 mod registry;
 
-use std::fs::Permissions;
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
-use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use leakline_proto::address::Address;
 use leakline_proto::v1::tracer_server::TracerServer;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
-use tokio_stream::wrappers::UnixListenerStream;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tonic::service::Routes;
+use tonic::transport::Server;
 
+use access::Access;
+use api::Api;
+use connection::Listener;
 use registry::Registry;
 
 const MAX_REQUEST_BYTES: usize = 256 << 10;
+const MAX_CALLS_PER_CLIENT: u32 = 64;
+/// A client over TCP is asked this often whether it is there, and is let go after as long again.
+const PING: Duration = Duration::from_secs(30);
 /// How long watchers get to read the ends of their traces at shutdown.
 const FAREWELL: Duration = Duration::from_secs(3);
 
 pub(crate) struct Options {
-    pub(crate) listen: Address,
+    pub(crate) listen: Vec<Address>,
+    pub(crate) credentials: PathBuf,
+    pub(crate) metrics: Option<String>,
+    pub(crate) max_clients: usize,
     pub(crate) state_dir: Option<PathBuf>,
+    pub(crate) max_recording_bytes: u64,
     pub(crate) private: bool,
     pub(crate) single_uprobes: bool,
 }
 
-pub(crate) fn serve(options: Options) -> Result<()> {
-    let listener = bind(&options.listen).with_context(|| format!("cannot listen on {}", options.listen))?;
+pub(crate) fn serve(options: &Options) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let served = runtime.block_on(run(listener, &options));
+    let mut bound = Vec::new();
+    let served = runtime.block_on(run(options, &mut bound));
     runtime.shutdown_background();
-    if let Address::Path(path) = &options.listen {
-        let _ = std::fs::remove_file(path);
+    for address in bound {
+        if let Address::Path(path) = address {
+            let _ = std::fs::remove_file(path);
+        }
     }
     served
 }
 
-fn bind(address: &Address) -> Result<UnixListener> {
-    if UnixStream::connect_addr(&address.socket()?).is_ok() {
-        bail!("another daemon is listening there. Stop it, or choose another socket with --listen");
-    }
-    let Address::Path(path) = address else { return Ok(UnixListener::bind_addr(&address.socket()?)?) };
-    match std::fs::symlink_metadata(path) {
-        Ok(file) if file.file_type().is_socket() => std::fs::remove_file(path)?,
-        Ok(_) => bail!("a file that is no socket is in the way. Choose another path with --listen"),
-        Err(_) => std::fs::create_dir_all(path.parent().unwrap_or(path))
-            .context("run it as root, or use --listen")?,
-    }
-    let listener = UnixListener::bind(path)?;
-    // Anyone may connect; each request is checked against the peer's credentials.
-    std::fs::set_permissions(path, Permissions::from_mode(0o666))?;
-    Ok(listener)
+/// The tracer, with health and reflection. Those two tell nothing of any job, so they ask for no proof.
+async fn routes(api: Api) -> Result<Routes> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    reporter.set_serving::<TracerServer<Api>>().await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(leakline_proto::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    Ok(Routes::new(TracerServer::new(api).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(health.max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_REQUEST_BYTES)))
 }
 
-async fn run(listener: UnixListener, options: &Options) -> Result<()> {
-    listener.set_nonblocking(true)?;
-    let incoming = UnixListenerStream::new(tokio::net::UnixListener::from_std(listener)?);
-    let registry = Arc::new(Registry::new(options.state_dir.clone())?);
-    let invoker = || {
-        std::env::var("SUDO_UID")
-            .ok()
-            .and_then(|uid| uid.parse().ok())
-            .filter(|_| rustix::process::getuid().is_root())
-    };
-    let owner = options.private.then(|| invoker().unwrap_or(rustix::process::getuid().as_raw()));
-    let api = api::Api { registry: registry.clone(), owner, single_uprobes: options.single_uprobes };
-    let (stop, stopped) = oneshot::channel::<()>();
-    let service = TracerServer::new(api).max_decoding_message_size(MAX_REQUEST_BYTES);
-    let server = tonic::transport::Server::builder().add_service(service).serve_with_incoming_shutdown(
-        incoming,
-        async {
-            let _ = stopped.await;
-        },
-    );
-    let server = tokio::spawn(server);
-    tracing::info!("listening on {}", options.listen);
+async fn run(options: &Options, bound: &mut Vec<Address>) -> Result<()> {
+    let own = rustix::process::getuid();
+    let invoker = std::env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok()).filter(|_| own.is_root());
+    let owner = options.private.then_some(invoker.unwrap_or(own.as_raw()));
+    let access = Access::new(owner, options.credentials.clone(), options.max_clients);
+    let mut servers = Vec::new();
+    for address in &options.listen {
+        let open = async {
+            let mut server = Server::builder().max_concurrent_streams(MAX_CALLS_PER_CLIENT);
+            if address.is_tcp() {
+                server = server.http2_keepalive_interval(Some(PING)).http2_keepalive_timeout(Some(PING));
+                server = server
+                    .tls_config(access.tls()?)
+                    .context("its certificate and key are not a sound pair")?;
+            }
+            anyhow::Ok((server, Listener::bind(address).await?))
+        };
+        let (server, (listener, address)) =
+            open.await.with_context(|| format!("cannot listen on {address}"))?;
+        servers.push((server, listener));
+        bound.push(address);
+    }
+    let registry = Arc::new(Registry::new(options.state_dir.clone(), options.max_recording_bytes)?);
+    if let Some(address) = &options.metrics {
+        let listener = tokio::net::TcpListener::bind(address).await.with_context(|| {
+            format!("cannot serve metrics on {address}. Give --metrics a free port, such as 127.0.0.1:9457")
+        })?;
+        tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
+        tokio::spawn(metrics::serve(listener, registry.clone()));
+    }
+    let routes =
+        routes(Api { registry: registry.clone(), access, single_uprobes: options.single_uprobes }).await?;
+    let (stop, mut serving) = (watch::Sender::new(()), JoinSet::new());
+    for (mut server, listener) in servers {
+        let (incoming, mut stopped) = (listener.incoming(options.max_clients), stop.subscribe());
+        let stopped = async move { _ = stopped.changed().await };
+        serving.spawn(server.add_routes(routes.clone()).serve_with_incoming_shutdown(incoming, stopped));
+    }
+    tracing::info!("listening on {}", bound.iter().map(Address::to_string).collect::<Vec<_>>().join(" and "));
 
     await_end(options.private).await?;
     registry.stop_all().await;
     drop(stop);
-    let _ = tokio::time::timeout(FAREWELL, server).await;
+    let _ = tokio::time::timeout(FAREWELL, serving.join_all()).await;
     Ok(())
 }
 

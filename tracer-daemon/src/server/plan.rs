@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use leakline_proto::v1::{StartTraceRequest, start_trace_request};
+use tracer_core::budget::Allowance;
 use tracer_core::matcher::{COMMON_EPOCH_LINE, Pattern};
 use tracer_core::model::Pid;
 
@@ -26,6 +27,15 @@ pub(super) fn check(
 ) -> Result<Plan, Refusal> {
     use start_trace_request::Clock;
 
+    if request.origin.as_ref().is_some_and(|origin| origin.machine != tracer_host::process::machine()) {
+        return Err(Refusal::Invalid(
+            "the daemon is on another machine or in another container, and cannot trace a command that starts \
+             here. Start the command there, or use `leakline attach` on its PID there"
+                .into(),
+        ));
+    }
+    let named_pid = request.origin.map(|origin| origin.pid).filter(|&pid| client.may_trace(pid));
+    let client_pid = client_pid.filter(|&pid| pid != 0).or(named_pid);
     let pattern = |text: &str| Pattern::new(text).map_err(|error| Refusal::Invalid(error.to_string()));
     let clock = match request.clock {
         None => Choice::Detect,
@@ -40,6 +50,7 @@ pub(super) fn check(
         Some(Clock::Call(name)) => Choice::Call(name),
         Some(Clock::EverySeconds(seconds)) => Choice::Every(duration("the interval", seconds)?),
     };
+    let allowance = allowance(request.exact, request.burst_seconds, request.budget)?;
     let mut root = Root::open(request.pid, &client)?;
     let from_start = !request.command.is_empty();
     if from_start {
@@ -54,13 +65,33 @@ pub(super) fn check(
         client_pid,
         clock,
         from_start,
+        one_of_several: request.one_of_several,
         epochs: (request.epochs > 0).then_some(request.epochs),
         duration: (request.duration_seconds != 0.0)
             .then(|| duration("the duration", request.duration_seconds))
             .transpose()?,
-        exact: request.exact,
+        allowance,
         single_uprobes,
+        seeks_holders: !request.no_holder,
     })
+}
+
+fn allowance(exact: bool, burst: Option<f64>, share: Option<f64>) -> Result<Option<Allowance>, Refusal> {
+    let default = Allowance::default();
+    let allowance = Allowance {
+        burst_seconds: burst.unwrap_or(default.burst_seconds),
+        share: share.unwrap_or(default.share),
+    };
+    let problem = if exact && burst.or(share).is_some() {
+        "an exact trace has no budget. Leave out one or the other"
+    } else if !(0.0..LONGEST_SECONDS).contains(&allowance.burst_seconds) {
+        "the burst is out of range. Give one from 0 s to 30 years"
+    } else if !Allowance::SHARES.contains(&allowance.share) {
+        "the budget is out of range. Give a share from 0.001 to 10"
+    } else {
+        return Ok((!exact).then_some(allowance));
+    };
+    Err(Refusal::Invalid(problem.into()))
 }
 
 fn duration(what: &str, seconds: f64) -> Result<Duration, Refusal> {

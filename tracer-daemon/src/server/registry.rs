@@ -2,16 +2,19 @@
 
 use std::fs::{DirBuilder, File};
 use std::hash::{BuildHasher, RandomState};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use leakline_proto::v1;
 use tokio::sync::{mpsc, oneshot};
 use tracer_core::model::Pid;
+use tracer_host::process::Handle;
 
+use super::metrics::Digest;
+use crate::clock::Choice;
 use crate::error::Refusal;
 use crate::pipeline::{self, Command, Plan};
 use crate::rights::User;
@@ -24,19 +27,52 @@ const MAX_COMMANDS: usize = 16;
 const EXTENSION: &str = "leakline";
 
 pub(super) struct Trace {
-    id: String,
-    owner: u32,
-    pid: Pid,
+    pub(super) id: String,
+    pub(super) owner: u32,
+    pub(super) pid: Pid,
     command: Vec<String>,
     recording: Option<PathBuf>,
     pub(super) spool: Spool,
     pub(super) commands: mpsc::Sender<Command>,
     pub(super) watchers: AtomicUsize,
     pub(super) stop_when_unwatched: bool,
+    /// The process of the job whose marks count; `None` if the trace has a clock of its own.
+    marker: Option<AtomicU32>,
+    /// Made at the first scrape.
+    pub(super) digest: Mutex<Option<Digest>>,
 }
 
 impl Trace {
-    fn is_running(&self) -> bool {
+    /// One that an earlier daemon recorded. Its file's owner is its own.
+    fn kept(path: PathBuf) -> Option<Arc<Self>> {
+        let file = File::open(&path).ok()?;
+        let (owner, (snapshot, spool)) = (file.metadata().ok()?.uid(), spool::reopen(file)?);
+        Some(Arc::new(Self {
+            id: snapshot.trace,
+            owner,
+            pid: snapshot.pid,
+            command: snapshot.command,
+            recording: Some(path),
+            spool,
+            commands: mpsc::channel(1).0,
+            watchers: AtomicUsize::new(0),
+            stop_when_unwatched: false,
+            marker: None,
+            digest: Mutex::default(),
+        }))
+    }
+
+    /// Whether a mark that one of the job's processes makes is to start an epoch.
+    pub(super) fn heeds(&self, source: Pid) -> bool {
+        self.marker.as_ref().is_some_and(|marker| {
+            let known = marker.load(Ordering::Relaxed);
+            let heeds = known == source || Handle::open(known).is_none_or(|process| process.has_ended());
+            marker.store(if heeds { source } else { known }, Ordering::Relaxed);
+            heeds
+        })
+    }
+
+    pub(super) fn is_running(&self) -> bool {
         !self.spool.progress.borrow().ended
     }
 
@@ -61,6 +97,7 @@ impl Trace {
 pub(super) struct Registry {
     traces: Mutex<Vec<Arc<Trace>>>,
     state_dir: Option<PathBuf>,
+    max_recording_bytes: u64,
 }
 
 /// Eight characters that cannot be mistaken for a PID.
@@ -72,16 +109,29 @@ pub(super) fn new_id() -> String {
 type Started = oneshot::Receiver<Result<(), Refusal>>;
 
 impl Registry {
-    pub(super) fn new(state_dir: Option<PathBuf>) -> Result<Self> {
+    pub(super) fn new(state_dir: Option<PathBuf>, max_recording_bytes: u64) -> Result<Self> {
         if let Some(folder) = &state_dir {
             let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
             made.with_context(|| format!("cannot make {}. Choose another --state-dir", folder.display()))?;
         }
-        Ok(Self { traces: Mutex::default(), state_dir })
+        let kept = state_dir.iter().flat_map(|folder| recordings(folder).into_iter().take(MAX_KEPT).rev());
+        Ok(Self {
+            traces: Mutex::new(kept.filter_map(Trace::kept).collect()),
+            state_dir,
+            max_recording_bytes,
+        })
     }
 
     fn traces(&self) -> MutexGuard<'_, Vec<Arc<Trace>>> {
         self.traces.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn running(&self) -> Vec<Arc<Trace>> {
+        let (running, ended): (_, Vec<_>) =
+            self.traces().iter().cloned().partition(|trace| trace.is_running());
+        // They are not scraped again.
+        ended.iter().for_each(|trace| drop(trace.digest.lock().map(|mut digest| digest.take())));
+        running
     }
 
     pub(super) fn visible_to(&self, user: &User) -> Vec<Arc<Trace>> {
@@ -91,7 +141,9 @@ impl Registry {
     pub(super) fn find(&self, id: &str, user: &User) -> Result<Arc<Trace>, Refusal> {
         let found = self.visible_to(user).into_iter().find(|trace| trace.id == id);
         found.ok_or_else(|| {
-            Refusal::NotFound("you have no trace with that id. ListTraces gives the ids".into())
+            Refusal::NotFound(
+                "you have no trace with that id. `leakline traces` or ListTraces gives the ids".into(),
+            )
         })
     }
 
@@ -115,8 +167,11 @@ impl Registry {
                 "the daemon already runs {MAX_RUNNING} traces. End one with `leakline detach`"
             )));
         }
+        // Whoever has most makes room, so that no user can push another's recordings out.
+        let count = |owner| traces.iter().filter(|trace| trace.owner == owner).count();
+        let ended = (0..traces.len()).rev().filter(|&index| !traces[index].is_running());
         if let Some(oldest) =
-            traces.iter().position(|trace| !trace.is_running()).filter(|_| traces.len() >= MAX_KEPT)
+            ended.max_by_key(|&index| count(traces[index].owner)).filter(|_| traces.len() >= MAX_KEPT)
         {
             traces.remove(oldest);
         }
@@ -128,9 +183,13 @@ impl Registry {
             Some(path) => File::options().read(true).write(true).create_new(true).mode(0o600).open(path),
             None => tempfile::tempfile(),
         };
-        let (writer, spool) = file.and_then(|file| spool::create(file, recording.is_some())).context(
-            "the daemon cannot make a spool file. Free some space in its TMPDIR or state directory",
-        )?;
+        // Without the right to do this, the daemon has only one user.
+        let file = file.inspect(|file| _ = fchown(file, Some(plan.client.uid), None));
+        let (writer, spool) = file
+            .and_then(|file| spool::create(file, recording.is_some(), self.max_recording_bytes))
+            .context(
+                "the daemon cannot make a spool file. Free some space in its TMPDIR or state directory",
+            )?;
         let ((commands, inbox), (report, started)) = (mpsc::channel(MAX_COMMANDS), oneshot::channel());
         let trace = Arc::new(Trace {
             id: plan.id.clone(),
@@ -142,6 +201,8 @@ impl Registry {
             commands,
             watchers: AtomicUsize::new(0),
             stop_when_unwatched,
+            marker: matches!(plan.clock, Choice::Detect).then(AtomicU32::default),
+            digest: Mutex::default(),
         });
         let thread = std::thread::Builder::new().name("pipeline".into());
         thread.spawn(move || pipeline::run(plan, writer, inbox, report)).context("cannot start a thread")?;
@@ -157,8 +218,8 @@ impl Registry {
     }
 }
 
-/// Deletes the daemon's oldest recordings to make room for one more. Listed traces keep theirs.
-fn prune(folder: &Path, listed: &[Arc<Trace>]) {
+/// The daemon's own recordings, newest first.
+fn recordings(folder: &Path) -> Vec<PathBuf> {
     let is_ours = |path: &Path| {
         let id = path.file_stem().and_then(|stem| stem.to_str()?.strip_prefix('t')).unwrap_or_default();
         path.extension() == Some(EXTENSION.as_ref())
@@ -166,11 +227,19 @@ fn prune(folder: &Path, listed: &[Arc<Trace>]) {
             && id.bytes().all(|byte| byte.is_ascii_hexdigit())
     };
     let paths = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut old: Vec<_> = paths
-        .filter(|path| is_ours(path) && listed.iter().all(|trace| trace.recording.as_ref() != Some(path)))
-        .collect();
-    old.sort_by_cached_key(|path| std::cmp::Reverse(path.metadata().and_then(|file| file.modified()).ok()));
-    for path in old.iter().skip((MAX_KEPT - 1).saturating_sub(listed.len())) {
+    let mut own: Vec<_> = paths.filter(|path| is_ours(path)).collect();
+    own.sort_by_cached_key(|path| std::cmp::Reverse(path.metadata().and_then(|file| file.modified()).ok()));
+    own
+}
+
+/// Deletes the oldest to make room for one more. Listed traces keep theirs.
+fn prune(folder: &Path, listed: &[Arc<Trace>]) {
+    let is_listed = |path: &PathBuf| listed.iter().any(|trace| trace.recording.as_ref() == Some(path));
+    for path in recordings(folder)
+        .iter()
+        .filter(|path| !is_listed(path))
+        .skip((MAX_KEPT - 1).saturating_sub(listed.len()))
+    {
         let _ = std::fs::remove_file(path);
     }
 }

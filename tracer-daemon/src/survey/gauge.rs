@@ -5,23 +5,21 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use rustix::time::{ClockId, clock_gettime};
-use tracer_core::model::{Causes, Footprint, Pid};
+use tracer_core::model::{Causes, Footprint, MAX_MEASURED, Pid};
 use tracer_host::limits::Limits;
 use tracer_host::process::Resident;
 
 use super::older::Contents;
 use super::pagemap::Pagemap;
-use super::walk::{Space, Walk};
-use super::{Holes, Subject, glibc};
-use crate::target::{self, Remote};
+use super::walk::{Code, Space, Walk};
+use super::{News, Subject, glibc};
+use crate::credit::Credit;
+use crate::remote::Remote;
+use crate::target;
 
-/// Walks may take this share of one core, and save up [`SAVINGS`] seconds of it.
-const WALK_SHARE: f64 = 0.02;
-const SAVINGS: f64 = 2.0;
 const LONGEST_WALK: Duration = Duration::from_secs(20);
-/// Words of libc's data that are searched for its arena.
-const DATA_WORDS: usize = 4096;
+/// Libraries' code is walked this often. It hardly changes, and takes longest.
+const CODE_LIFE: Duration = Duration::from_secs(30);
 const MIN_HOLE: u64 = 1024;
 /// Unknown pages count once this many walks in a row have met them.
 const UNKNOWN_WALKS: usize = 4;
@@ -39,19 +37,20 @@ struct Memo {
 
 pub(super) struct Gauge {
     limits: Limits,
-    subjects: Vec<Subject>,
+    pub(super) subjects: Vec<Subject>,
     memos: FxHashMap<Pid, Memo>,
-    /// Seconds of walking that are allowed, and when that was worked out.
-    credit: (f64, Instant),
+    credit: Credit,
+    code: (Code, Instant),
+    /// Each process's resident bytes at the last glance.
+    pub(super) resident: Vec<(Pid, u64)>,
+    /// The largest processes' parts in the last footprint.
+    pub(super) largest: Vec<(Pid, u64)>,
+    /// Its heap, less the holes that are known, if the last footprint had a walk.
+    pub(super) heaps: FxHashMap<Pid, u64>,
     unknown: VecDeque<u64>,
     last: Footprint,
     peak_bytes: u64,
     peak_copied_bytes: u64,
-}
-
-fn cpu_seconds() -> f64 {
-    let time = clock_gettime(ClockId::ThreadCPUTime);
-    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
 
 impl Gauge {
@@ -60,7 +59,11 @@ impl Gauge {
             limits: Limits::of(root),
             subjects: Vec::new(),
             memos: FxHashMap::default(),
-            credit: (SAVINGS, Instant::now()),
+            credit: Credit::new(),
+            code: (Code::default(), Instant::now()),
+            resident: Vec::new(),
+            largest: Vec::new(),
+            heaps: FxHashMap::default(),
             unknown: VecDeque::from([0]),
             last: Footprint::default(),
             peak_bytes: 0,
@@ -92,8 +95,10 @@ impl Gauge {
     /// The job's memory by the counters, unless it has ended. Takes note of the peak.
     pub(super) fn glance(&mut self) -> Option<u64> {
         let (mut sum, mut spike) = (None, 0);
+        self.resident.clear();
         for (&pid, memo) in &mut self.memos {
             let Some(resident) = Resident::of(pid) else { continue };
+            self.resident.push((pid, resident.bytes));
             *sum.get_or_insert(0) += resident.bytes.saturating_add_signed(-memo.overlap);
             // A new record shows a spike that came and went between two looks.
             if std::mem::replace(&mut memo.high_water, resident.high_water) < resident.high_water {
@@ -104,29 +109,31 @@ impl Gauge {
         sum
     }
 
-    /// Whether a walk is allowed. One that no epoch's end asks for leaves half of the savings.
-    fn can_afford(&mut self, is_needed: bool) -> bool {
-        let (credit, since) = self.credit;
-        self.credit = ((credit + since.elapsed().as_secs_f64() * WALK_SHARE).min(SAVINGS), Instant::now());
-        self.credit.0 > if is_needed { 0.0 } else { SAVINGS / 2.0 }
-    }
-
     /// Copies that workers make and take with them show only to a walk within the epoch.
     pub(super) fn look_for_copies(&mut self) {
-        if self.subjects.iter().any(|subject| subject.forked_from.is_some()) && self.can_afford(false) {
-            self.walk();
+        if self.subjects.iter().any(|subject| subject.forked_from.is_some()) && self.credit.allows(false) {
+            self.walk(&drop);
         }
     }
 
-    /// A job that has ended keeps its last figures.
-    pub(super) fn footprint(&mut self, is_needed: bool) -> (Footprint, Vec<Holes>) {
-        let (causes, holes) = self.can_afford(is_needed).then(|| self.walk()).flatten().unzip();
+    /// A job that has ended keeps its last figures. `is_needed` is `None` where a walk is of no use.
+    pub(super) fn footprint(&mut self, is_needed: Option<bool>, tell: &impl Fn(News)) -> Footprint {
+        self.heaps.clear();
+        let causes = is_needed
+            .is_some_and(|is_needed| self.credit.allows(is_needed))
+            .then(|| self.walk(tell))
+            .flatten();
         let glanced = self.glance();
         let is_alive = self.subjects.first().is_some_and(|root| Resident::of(root.pid).is_some());
         self.last.causes = causes.filter(|_| is_alive);
         if let Some(host_bytes) =
             self.last.causes.map(|causes| causes.host_bytes()).or(glanced).filter(|_| is_alive)
         {
+            let part =
+                |&(pid, bytes): &(Pid, u64)| (pid, bytes.saturating_add_signed(-self.memos[&pid].overlap));
+            self.largest = self.resident.iter().map(part).collect();
+            self.largest.sort_by_key(|&(pid, bytes)| (std::cmp::Reverse(bytes), pid));
+            self.largest.truncate(MAX_MEASURED);
             self.last = Footprint {
                 host_bytes,
                 headroom: self.limits.headroom().map(|mut room| {
@@ -143,14 +150,33 @@ impl Gauge {
         }
         self.last.peak_bytes = std::mem::take(&mut self.peak_bytes).max(self.last.host_bytes);
         self.last.peak_copied_bytes = std::mem::take(&mut self.peak_copied_bytes);
-        (self.last, holes.unwrap_or_default())
+        self.last
     }
 
-    fn walk(&mut self) -> Option<(Causes, Vec<Holes>)> {
-        let (began, mut walk) = (cpu_seconds(), Walk::new(Instant::now() + LONGEST_WALK));
-        let holes =
-            self.subjects.iter().filter_map(|subject| add(&mut walk, subject, &mut self.memos)).collect();
-        self.credit.0 -= cpu_seconds() - began;
+    pub(super) fn by_process(&mut self) -> Vec<(Pid, Causes)> {
+        let mut walk = Walk::new(Instant::now() + LONGEST_WALK, Code::default());
+        let own = |subject: &Subject| {
+            let is_whole = add(&mut walk, subject, &mut self.memos, &drop).is_some();
+            Some((subject.pid, std::mem::take(&mut walk.causes))).filter(|_| is_whole)
+        };
+        self.subjects.iter().filter_map(own).collect()
+    }
+
+    fn walk(&mut self, tell: &impl Fn(News)) -> Option<Causes> {
+        if self.code.1.elapsed() > CODE_LIFE {
+            self.code = (Code::default(), Instant::now());
+        }
+        let mut walk = Walk::new(Instant::now() + LONGEST_WALK, std::mem::take(&mut self.code.0));
+        let heap = |walk: &Walk| walk.causes.live_heap + walk.causes.opaque_heap;
+        self.credit.spend(|| {
+            for subject in &self.subjects {
+                let before = heap(&walk);
+                if add(&mut walk, subject, &mut self.memos, tell).is_some() {
+                    self.heaps.insert(subject.pid, heap(&walk) - before);
+                }
+            }
+        });
+        self.code.0 = std::mem::take(&mut walk.code);
         if walk.is_overdue() {
             return None;
         }
@@ -159,12 +185,17 @@ impl Gauge {
         let causes = Causes { unclassified: self.unknown.iter().copied().min().unwrap_or(0), ..walk.causes };
         self.peak_bytes = self.peak_bytes.max(causes.host_bytes());
         self.peak_copied_bytes = self.peak_copied_bytes.max(causes.copy_on_write);
-        Some((causes, holes))
+        Some(causes)
     }
 }
 
 /// Adds one process to a walk.
-fn add(walk: &mut Walk, subject: &Subject, memos: &mut FxHashMap<Pid, Memo>) -> Option<Holes> {
+fn add(
+    walk: &mut Walk,
+    subject: &Subject,
+    memos: &mut FxHashMap<Pid, Memo>,
+    tell: &impl Fn(News),
+) -> Option<()> {
     let pid = subject.pid;
     let (pagemap, memory, maps) = (Pagemap::open(pid)?, Remote::open(pid), target::mappings(pid));
     let inherited = subject.forked_from.and_then(|parent| memos.get(&parent)?.contents.clone());
@@ -173,8 +204,8 @@ fn add(walk: &mut Walk, subject: &Subject, memos: &mut FxHashMap<Pid, Memo>) -> 
     let inherited = inherited.filter(|_| subject.is_watched);
     let read = || inherited.unwrap_or_else(|| Rc::new(Contents::read(&maps, &pagemap, &memory)));
     let contents = memo.contents.get_or_insert_with(read);
-    memo.bins = memo.bins.or_else(|| glibc::find_bins(&memory, subject.glibc_data?, DATA_WORDS));
-    let free = memo.bins.and_then(|bins| glibc::free_chunks(&memory, bins));
+    memo.bins = memo.bins.or_else(|| glibc::main_bins(&memory, subject.glibc_data?));
+    let free = memo.bins.and_then(|bins| glibc::free_chunks(&memory, &glibc::arenas(&memory, bins)?));
     let parent = subject.forked_from.and_then(Pagemap::open);
     let share = walk.add(&Space {
         subject,
@@ -186,6 +217,7 @@ fn add(walk: &mut Walk, subject: &Subject, memos: &mut FxHashMap<Pid, Memo>) -> 
     })?;
     memo.overlap = (share.duplicates + Resident::of(pid)?.shared) as i64 - share.shared as i64;
     // A block starts 16 bytes into its chunk.
-    let holes = free?.into_iter().map(|chunk| (chunk.end - chunk.start, chunk.end.wrapping_add(16)));
-    Some((pid, holes.filter(|&(size, _)| size >= MIN_HOLE).collect()))
+    let holes = free.iter().flatten().map(|chunk| (chunk.end - chunk.start, chunk.end.wrapping_add(16)));
+    tell(News::Holes(pid, holes.filter(|&(size, _)| size >= MIN_HOLE).collect()));
+    Some(())
 }

@@ -1,27 +1,34 @@
 //! Measures the job's memory as the kernel sees it, on a thread of its own.
 
+mod census;
+mod chunks;
 mod gauge;
 mod glibc;
 mod older;
-mod pagemap;
+pub(crate) mod pagemap;
 mod walk;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tracer_core::ledger::Atlas;
-use tracer_core::model::{Footprint, Pid};
+use tracer_core::ledger::{Atlas, Claim};
+use tracer_core::model::{Causes, Census, Footprint, Pid};
 
 use crate::thrift::Lookout;
+use census::Counters;
 use gauge::Gauge;
 
 /// How often the counters are read, for peaks.
 const GLANCE: Duration = Duration::from_millis(50);
 /// More than the publisher's queue can ask for, so that nothing waits here.
 const QUEUE: usize = 512;
+/// On a busy machine a measurement would otherwise come epochs after its cut, and hold the job's lock on
+/// its mappings while it waits for a core. Its CPU time is rationed all the same.
+const NICENESS: i32 = -10;
 
 /// One process, as the pipeline knows it at some moment.
 pub(crate) struct Subject {
@@ -35,21 +42,63 @@ pub(crate) struct Subject {
     pub(crate) is_watched: bool,
     /// Where glibc's arena is to be sought, if its malloc is the one in use.
     pub(crate) glibc_data: Option<u64>,
+    /// Whether its heap probes are off, so that its heap must be counted.
+    pub(crate) is_estimated: bool,
+    /// Blocks that a count is to check.
+    pub(crate) claims: Vec<Claim>,
 }
 
-/// A process's free chunks: each is a size, and the block above it.
-pub(crate) type Holes = (Pid, Vec<(u64, u64)>);
+/// The job at a cut.
+pub(crate) struct Survey {
+    pub(crate) footprint: Footprint,
+    pub(crate) processes: Vec<(Pid, u64)>,
+    /// One for each process that is estimated.
+    pub(crate) censuses: Vec<Census>,
+}
+
+/// What steers the pipeline, or adds to its clues. Later news makes up for any that finds no room.
+pub(crate) enum News {
+    /// A process's free chunks: each is a size, and the block above it.
+    Holes(Pid, Vec<(u64, u64)>),
+    /// Those of its claims that are false.
+    Gone(Pid, Vec<Claim>),
+    /// What each process that is estimated has live, and resident.
+    Live(Vec<(Pid, i64, u64)>),
+    Counted(Vec<Census>),
+    /// A heap of glibc's has been given up for now.
+    Uncountable,
+}
 
 /// What is wanted beyond following a new set of processes.
 enum Want {
     Copies,
-    Footprint { is_needed: bool, reply: SyncSender<Footprint> },
+    Footprint { is_needed: bool, reply: SyncSender<Survey> },
+}
+
+impl Want {
+    /// Whether the job has passed a `later` cut of the same rank. What is measured now belongs to that one:
+    /// entered here, a backlog that shrinks would make the growth seem slower than it is.
+    fn is_overtaken_by(&self, later: &Self) -> bool {
+        match (self, later) {
+            (Self::Footprint { is_needed, .. }, Self::Footprint { is_needed: ends_epoch, .. }) => {
+                *ends_epoch || !is_needed
+            }
+            (Self::Footprint { .. }, Self::Copies) => false,
+            (Self::Copies, _) => true,
+        }
+    }
+}
+
+/// Walks a job once. A page that processes share counts for the first.
+pub(crate) fn by_process(root: Pid, subjects: Vec<Subject>) -> Vec<(Pid, Causes)> {
+    let mut gauge = Gauge::new(root);
+    gauge.follow(subjects);
+    gauge.by_process()
 }
 
 pub(crate) struct Surveyor {
     requests: SyncSender<(Vec<Subject>, Want)>,
-    /// Those of the latest walk that was not taken.
-    pub(crate) holes: Receiver<Vec<Holes>>,
+    pub(crate) news: Receiver<News>,
     is_idle: Arc<AtomicBool>,
     is_short: Arc<AtomicBool>,
 }
@@ -57,24 +106,36 @@ pub(crate) struct Surveyor {
 impl Surveyor {
     pub(crate) fn start(root: Pid) -> Result<Self> {
         let (requests, inbox) = mpsc::sync_channel(QUEUE);
-        let (found, holes) = mpsc::sync_channel(1);
-        let surveyor = Self { requests, holes, is_idle: Arc::default(), is_short: Arc::default() };
+        let (found, news) = mpsc::sync_channel(QUEUE);
+        let surveyor = Self { requests, news, is_idle: Arc::default(), is_short: Arc::default() };
         let (is_idle, is_short) = (surveyor.is_idle.clone(), surveyor.is_short.clone());
         let work = move || {
             let (mut gauge, mut lookout, mut pause) = (Gauge::new(root), Lookout::new(root), GLANCE);
+            let (mut counters, tell) = (Counters::new(), |news| drop(found.try_send(news)));
+            let mut waiting = VecDeque::<(Vec<Subject>, Want)>::new();
+            // Only a privileged daemon may.
+            let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICENESS);
             loop {
-                is_idle.store(true, Ordering::Relaxed);
-                let request = inbox.recv_timeout(pause);
+                is_idle.store(waiting.is_empty(), Ordering::Relaxed);
+                let request = waiting.pop_front().map_or_else(|| inbox.recv_timeout(pause), Ok);
                 is_idle.store(false, Ordering::Relaxed);
+                waiting.extend(inbox.try_iter().take(QUEUE - waiting.len()));
                 match request {
                     Ok((subjects, want)) => {
                         // Each process takes about 40 microseconds to look at.
                         pause = GLANCE.max(Duration::from_millis(4) * Vec::len(&subjects) as u32);
                         gauge.follow(subjects);
+                        // First, since it should be as near to the cut as can be.
+                        let is_late = waiting.iter().any(|(_, later)| want.is_overtaken_by(later));
+                        let mut censuses =
+                            counters.take(&gauge.subjects, Some(&want).filter(|_| !is_late), &tell);
+                        tell(News::Counted(censuses.clone()));
                         if let Want::Footprint { is_needed, reply } = want {
-                            let (footprint, holes) = gauge.footprint(is_needed);
-                            let _ = (reply.send(footprint), found.try_send(holes));
-                        } else {
+                            let footprint = gauge.footprint(Some(is_needed).filter(|_| !is_late), &tell);
+                            counters.complete(&mut censuses, &gauge.subjects, &gauge.heaps, &tell);
+                            let _ =
+                                reply.send(Survey { footprint, processes: gauge.largest.clone(), censuses });
+                        } else if !is_late {
                             gauge.glance();
                             gauge.look_for_copies();
                         }
@@ -82,6 +143,11 @@ impl Surveyor {
                     Err(RecvTimeoutError::Timeout) => drop(gauge.glance()),
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
+                let live = gauge
+                    .resident
+                    .iter()
+                    .filter_map(|&(pid, bytes)| Some((pid, counters.live(pid, bytes)?, bytes)));
+                tell(News::Live(live.collect()));
                 is_short.fetch_or(lookout.is_short(), Ordering::Relaxed);
             }
         };
@@ -90,21 +156,37 @@ impl Surveyor {
     }
 
     /// Asks for a footprint. `is_needed` says that it ends an epoch, and so has first call on a walk.
-    pub(crate) fn measure(&self, subjects: Vec<Subject>, is_needed: bool) -> Receiver<Footprint> {
+    pub(crate) fn measure(&self, subjects: Vec<Subject>, is_needed: bool) -> Receiver<Survey> {
         let (reply, answer) = mpsc::sync_channel(1);
         let _ = self.requests.send((subjects, Want::Footprint { is_needed, reply }));
         answer
     }
 
-    /// Brings the set of processes up to date between footprints, if the thread has nothing to do.
-    pub(crate) fn update(&self, subjects: impl FnOnce() -> Vec<Subject>) {
-        if self.is_idle.load(Ordering::Relaxed) {
-            let _ = self.requests.try_send((subjects(), Want::Copies));
-        }
+    pub(crate) fn is_idle(&self) -> bool {
+        self.is_idle.load(Ordering::Relaxed)
+    }
+
+    /// Brings the set of processes up to date between cuts.
+    pub(crate) fn update(&self, subjects: Vec<Subject>) {
+        let _ = self.requests.try_send((subjects, Want::Copies));
     }
 
     /// Whether the job is about to need the daemon's memory.
     pub(crate) fn is_short_of_memory(&self) -> bool {
         self.is_short.load(Ordering::Relaxed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_later_epoch_takes_an_epochs_measurement() {
+        let cut = |is_needed| Want::Footprint { is_needed, reply: mpsc::sync_channel(1).0 };
+        let overtakers =
+            |want: Want| [Want::Copies, cut(false), cut(true)].map(|later| want.is_overtaken_by(&later));
+        assert_eq!(overtakers(cut(true)), [false, false, true]);
+        assert_eq!(overtakers(cut(false)), [false, true, true]);
     }
 }

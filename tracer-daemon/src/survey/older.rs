@@ -8,7 +8,7 @@ use tracer_common::sampling::ChunkHeader;
 use tracer_core::ledger::Purpose;
 
 use super::pagemap::Pagemap;
-use crate::target::Remote;
+use crate::remote::{Readable, Remote};
 
 /// Pages per mapping that may show nothing before the rest of it is given up.
 const MAX_MISSES: usize = 64;

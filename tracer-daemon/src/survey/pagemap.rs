@@ -8,48 +8,68 @@ use tracer_common::event::PAGE;
 use tracer_core::model::Pid;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::system::page_parts;
+
+const FRAME: u64 = (1 << 55) - 1;
+
 /// One page's entry.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
-pub(super) struct Page(u64);
+pub(crate) struct Page(u64);
 
 impl Page {
-    pub(super) fn is_present(self) -> bool {
+    pub(crate) fn is_present(self) -> bool {
         self.0 >> 63 != 0
     }
 
-    pub(super) fn is_swapped(self) -> bool {
+    pub(crate) fn is_swapped(self) -> bool {
         // Guard pages are marked like swapped ones.
         self.0 >> 62 == 1 && self.0 >> 58 & 1 == 0
     }
 
-    pub(super) fn is_file(self) -> bool {
+    pub(crate) fn is_file(self) -> bool {
         self.0 >> 61 & 1 != 0
     }
 
-    pub(super) fn is_exclusive(self) -> bool {
+    pub(crate) fn is_exclusive(self) -> bool {
         self.0 >> 56 & 1 != 0
     }
 
     /// The frame, or the place in swap; 0 where the kernel does not tell.
     fn frame(self) -> u64 {
-        self.0 & ((1 << 55) - 1)
+        self.0 & FRAME
     }
 }
 
-pub(super) struct Pagemap(File);
+/// Turns the entries of large pages, at the start of `pages`, into those of their `parts`, from part `skipped` of the first on.
+fn split(pages: &mut [Page], parts: u64, skipped: u64) {
+    for index in (0..pages.len()).rev() {
+        let place = skipped + index as u64;
+        let whole = pages[(place / parts) as usize];
+        let frame = if whole.frame() == 0 { 0 } else { (whole.frame() * parts + place % parts) & FRAME };
+        pages[index] = Page(whole.0 & !FRAME | frame);
+    }
+}
+
+pub(crate) struct Pagemap(File);
 
 impl Pagemap {
-    pub(super) fn open(pid: Pid) -> Option<Self> {
-        File::open(format!("/proc/{pid}/pagemap")).ok().map(Self)
+    pub(crate) fn open(pid: Pid) -> Option<Self> {
+        File::open(tracer_host::process::proc_path(pid, "pagemap")).ok().map(Self)
     }
 
-    /// Fills `pages` with the entries from `address` on. Fails once the process has ended.
-    pub(super) fn read(&self, address: u64, pages: &mut [Page]) -> Option<()> {
-        self.0.read_exact_at(pages.as_mut_bytes(), address / PAGE as u64 * 8).ok()
+    /// Fills `pages` with an entry for each [`PAGE`] from `address` on. Fails once the process has ended.
+    pub(crate) fn read(&self, address: u64, pages: &mut [Page]) -> Option<()> {
+        let (parts, first) = (page_parts(), address / PAGE as u64);
+        let whole = pages.len().min((first % parts + pages.len() as u64).div_ceil(parts) as usize);
+        self.0.read_exact_at(pages[..whole].as_mut_bytes(), first / parts * 8).ok()?;
+        if parts > 1 {
+            split(pages, parts, first % parts);
+        }
+        Some(())
     }
 
-    pub(super) fn is_present(&self, address: u64) -> bool {
+    pub(crate) fn is_present(&self, address: u64) -> bool {
         let mut page = [Page::default()];
         self.read(address, &mut page).is_some() && page[0].is_present()
     }
@@ -57,16 +77,29 @@ impl Pagemap {
 
 /// The shared pages that have been counted, 64 frames to an entry. The machine's RAM bounds it.
 #[derive(Default)]
-pub(super) struct Counted(FxHashMap<u64, u64>);
+pub(crate) struct Counted(FxHashMap<u64, u64>);
 
 impl Counted {
     /// Whether this is the first sight of a page. Without frames, a fork's are taken to be its parent's.
-    pub(super) fn is_new(&mut self, page: Page, in_fork: bool) -> bool {
+    pub(crate) fn is_new(&mut self, page: Page, in_fork: bool) -> bool {
         if page.is_exclusive() || page.frame() == 0 {
             return page.is_exclusive() || !in_fork;
         }
         let frames = self.0.entry(page.frame() >> 6 | u64::from(page.is_swapped()) << 63).or_default();
         let bit = 1 << (page.frame() & 63);
         std::mem::replace(frames, *frames | bit) & bit == 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_part_of_a_large_page_has_its_flags_and_a_frame_of_its_own() {
+        let mut pages = [1 << 63 | 5, 0, 1 << 63 | 9, 0, 0, 0, 0].map(Page);
+        split(&mut pages, 4, 2);
+        assert_eq!(pages.map(Page::frame), [22, 23, 0, 0, 0, 0, 36]);
+        assert_eq!(pages.map(Page::is_present), [true, true, false, false, false, false, true]);
     }
 }

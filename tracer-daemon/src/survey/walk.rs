@@ -41,7 +41,12 @@ pub(super) struct Share {
 
 type FileId = ((i32, i32), u64);
 
+/// The resident bytes of those parts of libraries that hold only file pages, by file and offset.
+pub(super) type Code = FxHashMap<(FileId, u64), u64>;
+
 pub(super) struct Walk {
+    /// What is here is not walked again.
+    pub(super) code: Code,
     pub(super) causes: Causes,
     /// Pages in mappings that the ledger did not know: as a rule, those made since the cut.
     pub(super) unknown: u64,
@@ -55,8 +60,9 @@ pub(super) struct Walk {
 }
 
 impl Walk {
-    pub(super) fn new(deadline: Instant) -> Self {
+    pub(super) fn new(deadline: Instant, code: Code) -> Self {
         Self {
+            code,
             causes: Causes::default(),
             unknown: 0,
             deadline,
@@ -79,12 +85,14 @@ impl Walk {
         let code: FxHashSet<_> =
             space.maps.iter().filter(|map| map.perms.contains(MMPermissions::EXECUTE)).map(file).collect();
         let (mut share, mut shared) = (Share::default(), FxHashMap::<FileId, (u64, String)>::default());
-        for map in space.maps.iter().filter(|map| map.perms.contains(MMPermissions::READ)) {
+        // That page is the kernel's, and beyond the end of `pagemap`.
+        let maps = space.maps.iter().filter(|map| map.pathname != MMapPath::Vsyscall);
+        for map in maps.filter(|map| map.perms.contains(MMPermissions::READ)) {
             let range = map.address.0..map.address.1;
             if target::is_memory_file(map, ring::NAME) {
                 continue;
             } else if map.perms.contains(MMPermissions::SHARED) {
-                let link = format!("/proc/{}/map_files/{:x}-{:x}", space.subject.pid, range.start, range.end);
+                let link = target::mapped_file(space.subject.pid, map);
                 if self.is_in_memory(map, &link) {
                     shared.entry(file(map)).or_insert((0, link)).0 += range.end - range.start;
                     continue;
@@ -93,10 +101,20 @@ impl Walk {
             // Each process has much the same pages of a library, and they are most of its address space.
             let is_library =
                 map.inode != 0 && code.contains(&file(map)) && !map.perms.contains(MMPermissions::WRITE);
-            if !is_library || self.libraries.insert((file(map), map.offset)) {
-                for (piece, zone) in space.subject.atlas.pieces(range) {
-                    self.add_piece(space, map, piece, zone, &mut share)?;
-                }
+            let key = (file(map), map.offset);
+            if is_library && !self.libraries.insert(key) {
+                continue;
+            } else if let Some(bytes) = self.code.get(&key).filter(|_| is_library) {
+                self.causes.mapped_files += bytes;
+                continue;
+            }
+            let before = (self.causes, share.duplicates);
+            for (piece, zone) in space.subject.atlas.pieces(range) {
+                self.add_piece(space, map, piece, zone, &mut share)?;
+            }
+            if is_library && (self.causes.host_bytes(), share.duplicates) == (before.0.host_bytes(), before.1)
+            {
+                self.code.insert(key, self.causes.mapped_files - before.0.mapped_files);
             }
         }
         // Shared memory takes its RAM whether or not the process that keeps it has touched it.
@@ -181,7 +199,7 @@ impl Walk {
         let known =
             |purpose| if purpose == Purpose::Older { space.contents.purpose(address) } else { purpose };
         match (purpose.map(known), space.free) {
-            (Some(Purpose::Heap), Some(free)) => {
+            (Some(Purpose::Heap | Purpose::Chunk), Some(free)) => {
                 let from = free.partition_point(|chunk| chunk.end <= address);
                 let within = free[from..].iter().take_while(|chunk| chunk.start < address + PAGE);
                 let slack: u64 =
@@ -189,7 +207,7 @@ impl Walk {
                 causes.allocator_slack += slack;
                 causes.live_heap += PAGE.saturating_sub(slack);
             }
-            (Some(Purpose::Heap), None) => causes.opaque_heap += PAGE,
+            (Some(Purpose::Heap | Purpose::Chunk), None) => causes.opaque_heap += PAGE,
             (Some(Purpose::Objects), _) => causes.python_objects += PAGE,
             (Some(Purpose::Stack), _) => causes.thread_stacks += PAGE,
             (Some(Purpose::Other | Purpose::Older), _) => causes.mappings += PAGE,

@@ -12,9 +12,9 @@ use tracer_core::model::{Frame, FrameId, Language, Role, Stack, StackEnd, StackI
 use tracer_core::outline;
 
 use crate::allocators;
+use crate::code::Library;
 use crate::cpython::code::Function;
 use crate::elf::{Module, debug, wrappers};
-use crate::pipeline::code::Library;
 use crate::pipeline::collector::{Location, LocationId};
 use crate::rights::View;
 use sources::Sources;
@@ -26,6 +26,8 @@ const MAX_INLINED: usize = 32;
 /// What has been looked up about a library.
 struct Details {
     debug_file: Option<Module>,
+    /// Whether the DWARF of that, or else of the library, may be read.
+    has_safe_dwarf: bool,
     wrappers: Option<FxHashSet<String>>,
 }
 
@@ -66,8 +68,11 @@ impl Namer {
     ) -> (Vec<(FrameId, Frame)>, Vec<Stack>) {
         let (mut new_frames, mut stacks) = (Vec::new(), Vec::new());
         for (id, steps) in paths {
-            let mut stack = Stack { id, frames: Vec::new(), end: StackEnd::NotCopied };
+            let mut stack = Stack { id, frames: Vec::new(), end: StackEnd::NotCopied, device: None };
             for (step, location) in steps {
+                if let Location::Call(_, _, device) = location {
+                    stack.device = device;
+                }
                 if let Location::End(end) = location {
                     stack.end = end;
                 } else if !self.named.contains_key(&step) {
@@ -85,8 +90,8 @@ impl Namer {
 
     fn frames(&mut self, location: &Location) -> Vec<Frame> {
         match location {
-            Location::Call(call) => vec![Frame {
-                function: Some(allocators::name(*call).into()),
+            Location::Call(call, row, _) => vec![Frame {
+                function: Some(allocators::name(*call, *row).into()),
                 role: Role::Allocator,
                 ..Frame::default()
             }],
@@ -117,10 +122,11 @@ impl Namer {
     /// The function at an address, after the calls that were inlined into it.
     fn native(&mut self, library: &Library, address: u64) -> Vec<Frame> {
         let module = &library.module;
-        let details = self
-            .details
-            .entry(library.id)
-            .or_insert_with(|| Details { debug_file: debug::find(module), wrappers: None });
+        let details = self.details.entry(library.id).or_insert_with(|| {
+            let debug_file = debug::find(module);
+            let has_safe_dwarf = debug::is_safe_to_read(debug_file.as_ref().unwrap_or(module));
+            Details { debug_file, has_safe_dwarf, wrappers: None }
+        });
         let role = match library.interpreter {
             Some(_) => Role::Interpreter,
             None if module.is_program => Role::Program,
@@ -154,8 +160,9 @@ impl Namer {
             Some(inlined.chain([frame(&symbol.name, symbol.code_info.as_deref(), false)]).collect::<Vec<_>>())
         };
         let described = details.debug_file.as_ref().unwrap_or(module);
-        let mut frames =
-            look_up(described, true).or_else(|| look_up(module, false)).unwrap_or_else(|| vec![bare.clone()]);
+        let mut frames = look_up(described, details.has_safe_dwarf)
+            .or_else(|| look_up(module, false))
+            .unwrap_or_else(|| vec![bare.clone()]);
         for frame in frames.iter_mut().filter(|frame| blame::rank(frame) == Rank::User) {
             let name = blame::short_name(frame.function.as_deref().unwrap_or_default());
             let name = name.rsplit("::").next().and_then(|name| name.split('.').next()).unwrap_or_default();

@@ -1,11 +1,13 @@
 //! Walks a copied stack by `.eh_frame`. It never guesses: where it cannot go on, it says why.
 
+mod registers;
 pub(crate) mod rules;
 
 use tracer_core::model::StackEnd;
 
 use crate::kernel::events::StackCopy;
-use rules::{Rule, SP, Saved, Sum};
+use registers::{LINK, SP};
+use rules::{Rule, Saved, Sum};
 
 const MAX_FRAMES: usize = 512;
 
@@ -16,8 +18,7 @@ type Values = [Option<u64>; SP + 1];
 /// `visit` gives the rule there, or why there is none.
 pub(crate) fn walk(stack: &StackCopy<'_>, mut visit: impl FnMut(u64) -> Result<Rule, StackEnd>) -> StackEnd {
     let start = &stack.head.registers;
-    let mut values: Values =
-        [start.bx, start.bp, start.r12, start.r13, start.r14, start.r15, start.sp].map(Some);
+    let mut values: Values = registers::values(start).map(Some);
     // Both a return and the end of a system call leave the pointer after the instruction that called.
     let mut address = start.ip.wrapping_sub((!stack.is_fault).into());
     for _ in 0..MAX_FRAMES {
@@ -41,7 +42,9 @@ fn step(stack: &StackCopy<'_>, rule: &Rule, values: &Values) -> Result<(u64, Val
         return Err(StackEnd::Root);
     }
     let frame = evaluate(rule.frame)?;
-    if Some(frame) <= values[SP] && !rule.is_signal {
+    // Only a function that has called no other can do without a frame.
+    let in_link = LINK.filter(|_| rule.return_address == Saved::Unchanged).and_then(|link| values[link]);
+    if (Some(frame) < values[SP] || Some(frame) == values[SP] && in_link.is_none()) && !rule.is_signal {
         return Err(StackEnd::NoUnwindInfo);
     }
     let fetch = |saved| match saved {
@@ -56,5 +59,7 @@ fn step(stack: &StackCopy<'_>, rule: &Rule, values: &Values) -> Result<(u64, Val
         *value = fetch(saved).ok();
     }
     caller[SP] = Some(frame);
-    Ok((fetch(rule.return_address)?.wrapping_sub((!rule.is_signal).into()), caller))
+    LINK.into_iter().filter(|_| !rule.is_signal).for_each(|link| caller[link] = None);
+    let address = stack.return_address(in_link.map_or_else(|| fetch(rule.return_address), Ok)?, frame);
+    Ok((registers::unsigned(address).wrapping_sub((!rule.is_signal).into()), caller))
 }

@@ -2,15 +2,12 @@
 
 use gimli::{
     BaseAddresses, CfaRule, EhFrame, EhFrameHdr, Encoding, EndianSlice, LittleEndian, Operation, Register,
-    RegisterRule, UnwindContext, UnwindExpression, UnwindSection, X86_64,
+    RegisterRule, UnwindContext, UnwindExpression, UnwindSection, Vendor,
 };
+use tracer_common::arch::PUSHED_BY_CALL;
 
+use super::registers::{LINK, SP, TRACKED};
 use crate::elf::Module;
-
-/// The registers that survive a call, then the stack pointer. Only these can locate a caller's frame.
-pub(super) const TRACKED: [Register; 7] =
-    [X86_64::RBX, X86_64::RBP, X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15, X86_64::RSP];
-pub(super) const SP: usize = 6;
 
 type Section<'a> = EhFrame<EndianSlice<'a, LittleEndian>>;
 
@@ -37,7 +34,7 @@ pub(super) enum Saved {
 pub(crate) struct Rule {
     /// The canonical frame address: the caller's stack pointer.
     pub(super) frame: Sum,
-    /// [`Saved::Lost`] in a thread's first function.
+    /// [`Saved::Lost`] in a thread's first function, and [`Saved::Unchanged`] while it is in [`LINK`].
     pub(super) return_address: Saved,
     pub(super) registers: [Saved; SP],
     /// The frame is the kernel's, for a signal: the next address is an instruction, not a return.
@@ -64,7 +61,8 @@ pub(crate) fn compile(module: &Module, address: u64) -> Option<Rule> {
         .and_then(|index| index.eh_frame_ptr().direct().ok())
         .or_else(|| module.section(".eh_frame"))?;
     bases = bases.set_eh_frame(start);
-    let section = EhFrame::new(module.bytes_at(start)?, LittleEndian);
+    let mut section = EhFrame::new(module.bytes_at(start)?, LittleEndian);
+    section.set_vendor(if cfg!(target_arch = "aarch64") { Vendor::AArch64 } else { Vendor::Default });
     let entry = match index.as_ref().and_then(|index| index.table()) {
         Some(table) => table.fde_for_address(&section, &bases, address, EhFrame::cie_from_offset),
         None => section.fde_for_address(&bases, address, EhFrame::cie_from_offset),
@@ -72,7 +70,8 @@ pub(crate) fn compile(module: &Module, address: u64) -> Option<Rule> {
     let (entry, mut context) = (entry.ok()?, UnwindContext::new());
     let first =
         entry.unwind_info_for_address(&section, &bases, &mut context, entry.initial_address()).ok()?;
-    let is_split = !matches!(first.cfa(), CfaRule::RegisterAndOffset { register: X86_64::RSP, offset: 8 });
+    let is_split =
+        *first.cfa() != CfaRule::RegisterAndOffset { register: TRACKED[SP], offset: PUSHED_BY_CALL as i64 };
     let row = entry.unwind_info_for_address(&section, &bases, &mut context, address).ok()?;
     let encoding = entry.cie().encoding();
     let saved = |rule| match rule {
@@ -83,7 +82,11 @@ pub(crate) fn compile(module: &Module, address: u64) -> Option<Rule> {
         }
         _ => Saved::Lost,
     };
-    let return_address = match row.register(X86_64::RA) {
+    let column = entry.cie().return_address_register();
+    let return_address = match row.register(column) {
+        None | Some(RegisterRule::SameValue) if LINK.is_some() => {
+            (LINK.map(|link| TRACKED[link]) == Some(column)).then_some(Saved::Unchanged)?
+        }
         None | Some(RegisterRule::Undefined) => Saved::Lost,
         // A rule that cannot be followed must not pass for the thread's root.
         Some(rule) => Some(saved(rule)).filter(|saved| matches!(saved, Saved::AtFrame(_) | Saved::At(_)))?,

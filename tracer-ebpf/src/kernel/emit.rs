@@ -2,15 +2,19 @@
 
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_ktime_get_ns, generated};
+use tracer_common::arch::{PUSHED_BY_CALL, Registers};
 use tracer_common::config::{MAX_PYTHON_FRAMES, MAX_STACK_PAGES};
-use tracer_common::event::{Call, Event, Kind, Loss, NativeStack, PAGE, PythonFrame, Registers, flag};
+use tracer_common::event::{Call, Cost, Event, Kind, Loss, NativeStack, PAGE, PythonFrame, flag};
 use tracer_common::{capture, sampling};
 
-use super::maps::{EVENTS, Layer, lose};
-use super::task::{Traced, User, kernel};
+use super::arch;
+use super::maps::{EVENTS, Layer, charge, charge_tensors, lose};
+use super::task::{Buffered, Traced, User, kernel};
 
 /// Once the ring is half full, only blocks of `2^PRESSED_SHIFT` bytes are sure of a stack.
 const PRESSED_SHIFT: u32 = 18;
+/// Copying stacks takes longer than this only if the thread is preempted.
+const MAX_STACK_NS: u64 = 100_000;
 
 #[repr(C)]
 struct StackRecord<const PAGES: usize> {
@@ -23,6 +27,7 @@ struct StackRecord<const PAGES: usize> {
 struct PythonRecord {
     event: Event,
     frames: [PythonFrame; MAX_PYTHON_FRAMES],
+    room: [u64; 16],
 }
 
 /// An event of the running thread.
@@ -30,7 +35,19 @@ struct PythonRecord {
 pub(crate) fn event(traced: &Traced, kind: Kind, call: Call, address: u64, size: u64) -> Event {
     // SAFETY: the helper has no preconditions.
     let time_ns = unsafe { bpf_ktime_get_ns() };
-    Event { kind, call, flags: 0, thinning: 0, pid: traced.pid, tid: traced.tid, time_ns, address, size }
+    Event {
+        kind,
+        call,
+        flags: 0,
+        thinning: 0,
+        row: 0,
+        device: 0,
+        pid: traced.pid,
+        tid: traced.tid,
+        time_ns,
+        address,
+        size,
+    }
 }
 
 /// Publishes an event that can wait for the daemon's next round. Waking it costs more than a probe.
@@ -52,7 +69,7 @@ fn publish(event: &Event, wakeup: u32) {
     }
 }
 
-/// Publishes an event with the thread's stacks.
+/// Publishes an event with the thread's stacks; an acquisition has them as seldom as its `thinning` says.
 ///
 /// Stacks give way before events do: as the ring fills they are thinned, with a weight that keeps
 /// sums unbiased, and its last eighth is kept for bare events, since a lost free looks like a leak.
@@ -63,14 +80,14 @@ pub(crate) fn with_stacks(traced: &mut Traced, event: &mut Event, registers: *co
     let ring = traced.settings.ring_bytes;
     let shift = traced.settings.sample_shift;
     if used > ring / 2 && shift != 0 && event.call.is_heap() {
-        let thinning =
-            sampling::rarity(event.size, PRESSED_SHIFT).saturating_sub(sampling::rarity(event.size, shift));
-        // SAFETY: the helper has no preconditions.
-        if unsafe { bpf_get_prandom_u32() } & ((1 << (thinning & 31)) - 1) != 0 {
-            event.flags |= flag::PASSED_OVER;
-            return quietly(event);
-        }
-        event.thinning = thinning;
+        event.thinning = sampling::rarity(event.size, PRESSED_SHIFT)
+            .saturating_sub(sampling::rarity(event.size, shift)) as u16;
+    }
+    // SAFETY: the helper has no preconditions.
+    let draw = unsafe { bpf_get_prandom_u32() };
+    if event.kind == Kind::Acquire && draw & ((1 << (event.thinning & 31)) - 1) != 0 {
+        event.flags |= flag::PASSED_OVER;
+        return quietly(event);
     }
     if used > ring / 4 && matches!(event.kind, Kind::Fault | Kind::Sighting) {
         return;
@@ -82,6 +99,18 @@ pub(crate) fn with_stacks(traced: &mut Traced, event: &mut Event, registers: *co
     if event.kind != Kind::Sighting && !native_stack(traced, event, registers) {
         quietly(event);
     }
+    charge_since(event);
+}
+
+/// Charges the time since an event was made.
+#[inline(always)]
+pub(crate) fn charge_since(event: &Event) {
+    // SAFETY: the helper has no preconditions.
+    let passed = unsafe { bpf_ktime_get_ns() }.wrapping_sub(event.time_ns);
+    charge(Cost::StackNanosecond, passed.min(MAX_STACK_NS));
+    if event.call.is_frequent() {
+        charge_tensors(Cost::StackNanosecond, passed.min(MAX_STACK_NS));
+    }
 }
 
 /// Publishes the thread's Python frames, if it has any, and notes that in `event`.
@@ -91,7 +120,7 @@ pub(crate) fn python_stack(traced: &mut Traced, event: &mut Event) {
     if layout.thread_id == 0 {
         return;
     }
-    let thread = traced.thread_pointer();
+    let thread = arch::thread(traced);
     if traced.process.python_key == 0 {
         let Some(key) = capture::find_key(&User, layout, thread) else { return };
         traced.process.python_key = key + 1;
@@ -107,7 +136,8 @@ pub(crate) fn python_stack(traced: &mut Traced, event: &mut Event) {
     let Some(mut entry) = EVENTS.reserve::<PythonRecord>(0) else { return };
     // SAFETY: the daemon reads only the head and the frames that are written here.
     let record = unsafe { &mut *entry.as_mut_ptr() };
-    let (count, more) = capture::walk(&User, layout, top, &mut record.frames);
+    record.room = [0; 16];
+    let (count, more) = capture::walk(&Buffered(&raw mut record.room), layout, top, &mut record.frames);
     let flags = if more { flag::TRUNCATED } else { 0 };
     record.event = Event { kind: Kind::PythonStack, flags, address: state, size: count as u64, ..*event };
     entry.submit(BPF_RB_NO_WAKEUP.into());
@@ -117,8 +147,7 @@ pub(crate) fn python_stack(traced: &mut Traced, event: &mut Event) {
 #[inline(never)]
 fn native_stack(traced: &Traced, event: &Event, registers: *const Registers) -> bool {
     let sp = kernel(registers as u64, core::mem::offset_of!(Registers, sp) as u32);
-    // libc puts a thread's descriptor just above its stack. On any other stack, such as a
-    // coroutine's, both distances are huge and the largest record is used.
+    // On a stack that is no thread's own, such as a coroutine's, both distances are huge and the largest record is used.
     let to_descriptor = traced.thread_pointer().wrapping_sub(sp);
     let to_main_top = traced.mm(traced.settings.kernel.mm_start_stack).wrapping_sub(sp);
     let depth = to_descriptor.min(to_main_top).min((MAX_STACK_PAGES * PAGE) as u64);
@@ -151,8 +180,8 @@ fn copy_stack<const PAGES: usize>(
     }
     native.pages = pages.min(PAGES as u64);
     let pending = traced.last_call(Layer::Heap).or_else(|| traced.last_call(Layer::Device));
-    (native.hijacked_slot, native.hijacked_return) = match pending {
-        Some(call) => (call.sp, call.return_address),
+    (native.hijacked_frame, native.hijacked_return) = match pending {
+        Some(call) => (call.sp.wrapping_add(PUSHED_BY_CALL), call.return_address),
         None => (0, 0),
     };
     let first = native.registers.sp & !(PAGE as u64 - 1);

@@ -1,11 +1,11 @@
-//! Declares the maps and counts losses.
+//! Declares the maps and counts losses and costs.
 
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
 use aya_log_ebpf::warn;
 use tracer_common::config::{MAX_CACHED_FILES, MAX_OPEN_CALLS, MAX_PROCESSES, Process, Settings};
-use tracer_common::event::Loss;
+use tracer_common::event::{Call, Cost, Loss};
 
 #[map]
 pub(crate) static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
@@ -33,16 +33,21 @@ pub(crate) static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
 #[map]
 static LOSSES: PerCpuArray<u64> = PerCpuArray::with_max_entries(Loss::COUNT, 0);
 
+#[map]
+static COSTS: PerCpuArray<u64> = PerCpuArray::with_max_entries(2 * Cost::COUNT, 0);
+
 /// A probed call that has not returned yet.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct OpenCall {
-    /// The stack pointer at entry, which points at the return address.
+    /// The stack pointer at entry.
     pub(crate) sp: u64,
     pub(crate) return_address: u64,
     /// The block being resized, the place for the result, or the old program break.
     pub(crate) pointer: u64,
     pub(crate) size: u64,
+    /// The place for a pitch, or a handle's location.
+    pub(crate) extra: u64,
     pub(crate) cookie: u64,
 }
 
@@ -51,13 +56,43 @@ pub(crate) struct OpenCall {
 pub(crate) enum Layer {
     Heap,
     Device,
+    Context,
     Break,
 }
 
 impl Layer {
     #[inline(always)]
+    pub(crate) fn of(call: Call) -> Self {
+        match call {
+            Call::ContextRetain | Call::ContextCreate | Call::ContextCreateWithParams => Self::Context,
+            _ if call.is_device() => Self::Device,
+            _ => Self::Heap,
+        }
+    }
+
+    #[inline(always)]
     pub(crate) fn key(self, tid: u32) -> u64 {
         (self as u64) << 32 | u64::from(tid)
+    }
+}
+
+/// Counts towards the time that has been added to the job.
+#[inline(always)]
+pub(crate) fn charge(cost: Cost, amount: u64) {
+    add_cost(cost as u32, amount);
+}
+
+/// Says that a cost, which is charged anyway, is down to the probes beneath a caching allocator.
+#[inline(always)]
+pub(crate) fn charge_tensors(cost: Cost, amount: u64) {
+    add_cost(Cost::COUNT + cost as u32, amount);
+}
+
+#[inline(always)]
+fn add_cost(index: u32, amount: u64) {
+    if let Some(sum) = COSTS.get_ptr_mut(index) {
+        // SAFETY: the pointer is to this CPU's value, which lives as long as the map.
+        unsafe { *sum += amount };
     }
 }
 

@@ -1,5 +1,8 @@
 //! The programs, and what the loader requires of their object.
 
+#[cfg_attr(bpf_target_arch = "aarch64", path = "arch/aarch64.rs")]
+#[cfg_attr(bpf_target_arch = "x86_64", path = "arch/x86_64.rs")]
+mod arch;
 mod emit;
 mod maps;
 mod probes;

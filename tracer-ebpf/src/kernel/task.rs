@@ -4,9 +4,11 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::cty::{c_long, c_void};
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_current_task, generated};
+use tracer_common::arch::Registers;
 use tracer_common::capture::Memory;
 use tracer_common::config::{Process, Settings};
 
+use super::arch;
 use super::maps::{Layer, OPEN_CALLS, OpenCall, PROCESSES, SETTINGS};
 
 /// PID namespaces nested deeper than this are not searched for the daemon's.
@@ -23,6 +25,37 @@ impl Memory for User {
     #[inline(always)]
     fn word(&self, address: u64) -> u64 {
         read(generated::bpf_probe_read_user, address)
+    }
+}
+
+/// The same, with room to read several fields at once. On the stack, the verifier would take seconds over each computed index.
+pub(crate) struct Buffered(pub(crate) *mut [u64; 16]);
+
+impl Memory for Buffered {
+    #[inline(always)]
+    fn word(&self, address: u64) -> u64 {
+        User.word(address)
+    }
+
+    #[inline(always)]
+    fn fields<const WORDS: usize, const N: usize>(
+        &self,
+        base: u64,
+        first: u16,
+        offsets: [u16; N],
+    ) -> [u64; N] {
+        const { assert!(WORDS <= 16) };
+        let source = base.wrapping_add(first.into()) as *const c_void;
+        // SAFETY: the room is this thread's own and large enough, and the helper checks the source.
+        let words = unsafe {
+            generated::bpf_probe_read_user(self.0.cast(), 8 * WORDS as u32, source);
+            &*self.0
+        };
+        let mut fields = [0; N];
+        for (field, offset) in fields.iter_mut().zip(offsets) {
+            *field = words[usize::from(offset.wrapping_sub(first) / 8) % 16] >> (8 * (offset % 8));
+        }
+        fields
     }
 }
 
@@ -43,10 +76,36 @@ fn read(helper: unsafe fn(*mut c_void, u32, *const c_void) -> c_long, address: u
     }
 }
 
+/// Makes the verifier forget what it knows of a value, so that it checks what follows once, and not
+/// once for each way that leads there.
+#[inline(always)]
+pub(crate) fn forget<T: Copy>(value: &mut T) {
+    let mut copy = MaybeUninit::<T>::uninit();
+    // SAFETY: the helper copies the whole value, since a program's own stack can always be read.
+    unsafe {
+        let source = (&raw const *value).cast();
+        generated::bpf_probe_read_kernel(copy.as_mut_ptr().cast(), size_of::<T>() as u32, source);
+        *value = copy.assume_init();
+    }
+}
+
 #[inline(always)]
 pub(crate) fn current() -> u64 {
     // SAFETY: the helper has no preconditions.
     unsafe { bpf_get_current_task() }
+}
+
+/// Whether a return address is a return probe's, which starts a page.
+#[inline(always)]
+pub(crate) fn is_trampoline(address: u64) -> bool {
+    address != 0 && address & 0xfff == 0
+}
+
+/// Whether registers are those of a 64-bit program. Others number their system calls differently.
+#[inline(always)]
+pub(crate) fn is_user_mode(registers: *const Registers) -> bool {
+    let (offset, mask, wanted) = Registers::USER_MODE;
+    kernel(registers as u64, offset as u32) & mask == wanted
 }
 
 /// A task's process id in the daemon's namespace, or 0 if it has none there.
@@ -57,9 +116,9 @@ pub(crate) fn visible_pid(settings: &Settings, task: u64) -> u32 {
         return kernel(task, layout.task_tgid) as u32;
     }
     let pid = kernel(kernel(task, layout.task_group_leader), layout.task_thread_pid);
-    let depth = u64::from(kernel(pid, layout.pid_level) as u32);
     for level in 1..MAX_NAMESPACE_DEPTH {
-        if level > depth {
+        // Read each time. As the loop's bound, it gets "the sequence of 8193 jumps is too complex" on Linux 6.1.
+        if level > u64::from(kernel(pid, layout.pid_level) as u32) {
             break;
         }
         let number = pid + u64::from(layout.pid_numbers) + level * UPID;
@@ -102,15 +161,17 @@ impl Traced {
     /// The probed call in `layer` that code running at `sp` is inside of.
     ///
     /// `longjmp` abandons calls without a return probe, so an entry counts only while its return
-    /// address is still the kernel's trampoline, which starts a page.
+    /// address is still the kernel's trampoline.
     #[inline(always)]
-    pub(crate) fn enclosing_call(&self, layer: Layer, sp: u64) -> Option<&'static OpenCall> {
-        let call = self.last_call(layer)?;
-        if call.sp.wrapping_sub(sp) > MAX_NESTED_STACK {
-            return None;
-        }
-        let target = User.word(call.sp);
-        (target != 0 && target & 0xfff == 0).then_some(call)
+    pub(crate) fn enclosing_call(
+        &self,
+        layer: Layer,
+        registers: *const Registers,
+        sp: u64,
+    ) -> Option<&'static OpenCall> {
+        self.last_call(layer).filter(|call| {
+            call.sp.wrapping_sub(sp) <= MAX_NESTED_STACK && arch::is_pending(call, registers, sp)
+        })
     }
 
     /// A field of the process's `mm_struct`.
@@ -119,9 +180,9 @@ impl Traced {
         kernel(kernel(current(), self.settings.kernel.task_mm), offset)
     }
 
-    /// The thread pointer, which is also the thread's `pthread_t`.
+    /// The thread pointer. libc puts it just above a thread's stack.
     #[inline(always)]
     pub(crate) fn thread_pointer(&self) -> u64 {
-        kernel(current(), self.settings.kernel.task_fsbase)
+        kernel(current(), self.settings.kernel.task_thread_pointer)
     }
 }

@@ -11,7 +11,7 @@ use tracer_common::sampling;
 use super::next::{Next, forward};
 use super::publish::Publisher;
 use super::thread::Thread;
-use super::{marks, start};
+use super::{arch, marks, start};
 
 const NO_MEMORY: usize = 12;
 /// Odd, and good for a multiplicative generator.
@@ -44,8 +44,7 @@ fn sampled(call: Call, size: usize, rarity: u8, block: usize) -> usize {
     let thread = Thread::current();
     let mut rarity = Some(rarity);
     if thread.random.get() == 0 {
-        // SAFETY: reading the time stamp counter has no preconditions.
-        thread.random.set(unsafe { core::arch::x86_64::_rdtsc() }.wrapping_mul(MULTIPLIER) | 1);
+        thread.random.set(arch::ticks().wrapping_mul(MULTIPLIER) | 1);
         rarity = draw(size);
     }
     if let Some(rarity) = rarity.filter(|_| block != 0)

@@ -3,10 +3,12 @@
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use core::sync::atomic::{AtomicU8, AtomicUsize};
 
+use tracer_common::arch::ADDRESS_BITS;
+
 use super::system;
 
 const REGION_BITS: u32 = 30;
-const REGIONS: usize = 1 << (47 - REGION_BITS);
+const REGIONS: usize = 1 << (ADDRESS_BITS - REGION_BITS);
 const BITMAP_BYTES: usize = 1 << (REGION_BITS - 7);
 
 /// The bitmap of each region, or 0. Only pages with a mark take RAM, here and there.

@@ -1,5 +1,8 @@
 //! The library's parts.
 
+#[cfg_attr(target_arch = "aarch64", path = "arch/aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "arch/x86_64.rs")]
+mod arch;
 mod heap;
 mod marks;
 mod next;
@@ -16,6 +19,5 @@ mod watch;
 /// Nothing here can panic. If it did, there would be no allocator to return to.
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
-    // SAFETY: the instruction only raises a signal.
-    unsafe { core::arch::asm!("ud2", options(noreturn)) }
+    arch::trap()
 }

@@ -15,6 +15,7 @@ extern "C" fn successor() -> usize {
 #[unsafe(naked)]
 #[unsafe(export_name = "_Znwm")]
 extern "C" fn new(size: usize) -> usize {
+    #[cfg(target_arch = "x86_64")]
     naked_asm!(
         ".cfi_startproc",
         "push rdi",
@@ -33,13 +34,40 @@ extern "C" fn new(size: usize) -> usize {
         ".cfi_endproc",
         malloc = sym malloc,
         successor = sym successor,
-    )
+    );
+    #[cfg(target_arch = "aarch64")]
+    naked_asm!(
+        ".cfi_startproc",
+        "stp x0, x30, [sp, #-16]!",
+        ".cfi_def_cfa_offset 16",
+        ".cfi_offset x30, -8",
+        "bl {malloc}",
+        "cbz x0, 2f",
+        ".cfi_remember_state",
+        "ldp x1, x30, [sp], #16",
+        ".cfi_def_cfa_offset 0",
+        ".cfi_restore x30",
+        "ret",
+        ".cfi_restore_state",
+        "2: bl {successor}",
+        "mov x16, x0",
+        "ldp x0, x30, [sp], #16",
+        ".cfi_def_cfa_offset 0",
+        ".cfi_restore x30",
+        "br x16",
+        ".cfi_endproc",
+        malloc = sym malloc,
+        successor = sym successor,
+    );
 }
 
 #[unsafe(naked)]
 #[unsafe(export_name = "_Znam")]
 extern "C" fn new_array(size: usize) -> usize {
-    naked_asm!("jmp {new}@PLT", new = sym new)
+    #[cfg(target_arch = "x86_64")]
+    naked_asm!("jmp {new}@PLT", new = sym new);
+    #[cfg(target_arch = "aarch64")]
+    naked_asm!("b {new}", new = sym new);
 }
 
 macro_rules! deletes {

@@ -4,16 +4,17 @@ use core::ffi::c_int;
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
+use tracer_common::arch::Registers;
 use tracer_common::config::MAX_PYTHON_FRAMES;
-use tracer_common::event::{Call, Event, Kind, NativeStack, PythonFrame, Registers, flag};
-use tracer_common::ring::{KEYS, Reserved, Ring};
+use tracer_common::event::{Call, Event, Kind, NativeStack, PythonFrame, flag};
+use tracer_common::ring::{KEY_LIFE_SHIFT, KEYS, Reserved, Ring};
 use tracer_common::sampling;
 
 use super::python::Frames;
-use super::stack;
 use super::start::{self, Process};
 use super::system::{self, PAGE};
 use super::thread::Thread;
+use super::{arch, stack};
 
 const MONOTONIC: c_int = 1;
 /// As the ring fills, native stacks give way at this many eighths, and Python's at the next.
@@ -101,6 +102,8 @@ impl Publisher {
             call,
             flags: 0,
             thinning: 0,
+            row: 0,
+            device: 0,
             pid,
             tid,
             time_ns,
@@ -142,7 +145,7 @@ impl Publisher {
         let bytes = event.size as usize;
         // SAFETY: the caller vouches for the source, and the record has room.
         let copy = |record: &Reserved<'_>, _: &mut Event| unsafe {
-            stack::copy(text, payload::<u8>(record) as usize, bytes)
+            arch::copy(text, payload::<u8>(record) as usize, bytes)
         };
         if self.record(event, 0, bytes, copy).is_none() {
             self.ring.header.lost.0.fetch_add(1, Relaxed);
@@ -172,14 +175,14 @@ impl Publisher {
     /// Only Python's frames say enough for a key: two native call paths can be equally deep.
     #[inline(never)]
     pub(super) fn with_stacks(&self, mut event: Event) {
-        let (registers, frames) = (stack::registers(), Frames::current(&self.process.readers));
+        let (registers, frames) = (arch::registers(), Frames::current(&self.process.readers));
         let key = frames.as_ref().map_or(0, |frames| {
             let depth = stack::depth(registers.sp as usize).unwrap_or(0) as u64;
             let hash = stack::mix(
                 frames.hash(),
                 depth << 24 | (sampling::class(event.size) as u64) << 8 | event.call as u64,
             );
-            hash.rotate_left(32) | 1 << 63
+            hash.rotate_left(32) ^ (event.time_ns >> KEY_LIFE_SHIFT) << 32 | 1 << 63
         });
         let known = &self.process.keys[key as usize % KEYS];
         if key != 0 && known.load(Relaxed) == key {
@@ -211,7 +214,7 @@ impl Publisher {
             // SAFETY: the record has room for both, and the pages were found readable.
             unsafe {
                 head.write(NativeStack { registers, pages: pages as u64, ..NativeStack::default() });
-                stack::copy(sp, head.add(1) as usize + unused, pages * PAGE - unused);
+                arch::copy(sp, head.add(1) as usize + unused, pages * PAGE - unused);
             }
         })
     }

@@ -11,8 +11,8 @@ use tracer_common::ring::{Header, PYTHONS};
 
 use super::stack::mix;
 use super::system::{self, PAGE};
-use super::thread::{self, Thread};
-use super::{next, start};
+use super::thread::Thread;
+use super::{arch, next, start};
 
 const LAYOUT_WORDS: usize = size_of::<PythonLayout>() / 2;
 
@@ -102,7 +102,7 @@ impl Frames {
         let state =
             unsafe { core::mem::transmute::<usize, extern "C" fn() -> u64>(THREAD_STATE.load(Relaxed))() };
         let layout = layout();
-        let is_own = Own.field(state, layout.thread_id) == thread::pointer() as u64;
+        let is_own = Own.field(state, layout.thread_id) == arch::thread() as u64;
         let top = if is_own { capture::top_frame(&Own, &layout, state) } else { 0 };
         (top != 0).then_some(Self { state, top, layout, _reader: reader })
     }

@@ -1,24 +1,12 @@
 //! System calls that leave `errno` alone and pass no other library's hooks.
 
-use core::arch::asm;
 use core::ffi::CStr;
 
-pub(super) const PAGE: usize = tracer_common::event::PAGE;
+use tracer_common::arch::syscall::*;
 
-const CLOSE: usize = 3;
-const MMAP: usize = 9;
-const MPROTECT: usize = 10;
-const MUNMAP: usize = 11;
-const SIGPROCMASK: usize = 14;
-const PWRITE: usize = 18;
-const SCHED_YIELD: usize = 24;
-const MADVISE: usize = 28;
-const GETPID: usize = 39;
-const FSTATFS: usize = 138;
-const PRCTL: usize = 157;
-const GETTID: usize = 186;
-const OPENAT: usize = 257;
-const READLINKAT: usize = 267;
+use super::arch;
+
+pub(super) const PAGE: usize = tracer_common::event::PAGE;
 
 const WORKING_DIRECTORY: usize = -100isize as usize;
 const READ_WRITE_CLOSE_ON_EXEC: usize = 0o2_000_002;
@@ -33,22 +21,16 @@ const BAD_ADDRESS: usize = -14isize as usize;
 
 /// # Safety
 /// The arguments must suit the call.
-unsafe fn raw<const N: usize>(number: usize, given: [usize; N]) -> usize {
-    let (argument, mut result) = (|index: usize| given.get(index).copied().unwrap_or(0), number);
-    // SAFETY: the caller vouches for the arguments, and the kernel changes only these registers.
+unsafe fn raw<const N: usize>(number: u64, given: [usize; N]) -> usize {
+    // SAFETY: the caller vouches for the arguments.
     unsafe {
-        asm!(
-            "syscall", inout("rax") result, in("rdi") argument(0), in("rsi") argument(1), in("rdx") argument(2),
-            in("r10") argument(3), in("r8") argument(4), in("r9") argument(5), out("rcx") _, out("r11") _,
-            options(nostack),
-        );
+        arch::syscall(number as usize, core::array::from_fn(|index| given.get(index).copied().unwrap_or(0)))
     }
-    result
 }
 
 /// # Safety
 /// As for [`raw`].
-unsafe fn call<const N: usize>(number: usize, given: [usize; N]) -> Option<usize> {
+unsafe fn call<const N: usize>(number: u64, given: [usize; N]) -> Option<usize> {
     // SAFETY: the caller vouches for the arguments.
     Some(unsafe { raw(number, given) }).filter(|&result| result < -4095isize as usize)
 }
@@ -139,8 +121,11 @@ pub(super) fn map_memory_file(link: &CStr, name: &str, bytes: usize) -> Option<u
     // SAFETY: the buffer has the length that is passed.
     unsafe { call(READLINKAT, arguments) }?;
     target.strip_prefix(b"/memfd:").filter(|rest| rest.starts_with(name.as_bytes()))?;
-    // SAFETY: the kernel chooses the address.
-    with_file(link, |file| unsafe { call(MMAP, [0, bytes, READ_WRITE, SHARED, file]) })
+    // SAFETY: the kernel chooses the address. As in `reserve`, access is given afterwards.
+    with_file(link, |file| unsafe {
+        let start = call(MMAP, [0, bytes, 0, SHARED, file])?;
+        call(MPROTECT, [start, bytes, READ_WRITE]).map(|_| start)
+    })
 }
 
 /// Writes a word, even to a page that is read-only.

@@ -1,7 +1,9 @@
 //! Each thread's own state. Stable Rust has no thread-locals without `std`.
 
-use core::arch::{asm, global_asm};
+use core::arch::global_asm;
 use core::cell::Cell;
+
+use super::arch;
 
 /// It starts as all zeros.
 #[repr(C)]
@@ -21,7 +23,7 @@ pub(super) struct Thread {
 }
 
 global_asm!(
-    ".pushsection .tbss,\"awT\",@nobits",
+    ".pushsection .tbss,\"awT\",%nobits",
     ".globl leakline_thread",
     ".hidden leakline_thread",
     ".balign 8",
@@ -33,21 +35,8 @@ global_asm!(
 impl Thread {
     #[inline(always)]
     pub(super) fn current() -> &'static Self {
-        let offset: usize;
         // SAFETY: the loader gives each thread a copy at this offset from its pointer, and the type is
         // not `Sync`, so the reference stays in the thread.
-        unsafe {
-            asm!("mov {}, [rip + leakline_thread@GOTTPOFF]", out(reg) offset, options(pure, nomem, nostack));
-            &*(pointer().wrapping_add(offset) as *const Self)
-        }
+        unsafe { &*(arch::thread_pointer().wrapping_add(arch::state_offset()) as *const Self) }
     }
-}
-
-/// The address of the thread's descriptor.
-#[inline(always)]
-pub(super) fn pointer() -> usize {
-    let pointer: usize;
-    // SAFETY: the ABI keeps the thread pointer in its own first word.
-    unsafe { asm!("mov {}, fs:0", out(reg) pointer, options(pure, nomem, nostack)) };
-    pointer
 }

@@ -42,10 +42,7 @@ pub(super) fn hook_stdio() -> Option<()> {
 
 fn mapping(kind: Kind, call: Call, address: usize, bytes: usize, flags: u16) {
     if let Some(publisher) = start::is_alone().then(Publisher::get).flatten() {
-        let event = Event {
-            flags,
-            ..publisher.event(kind, call, address, bytes.wrapping_add(PAGE - 1) & !(PAGE - 1))
-        };
+        let event = Event { flags, ..publisher.event(kind, call, address, bytes) };
         if kind == Kind::Acquire && flags & flag::UNCOUNTED == 0 {
             publisher.with_stacks(event);
         } else {

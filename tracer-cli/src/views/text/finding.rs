@@ -6,12 +6,13 @@ use tracer_core::report::{Cause, Evidence, Finding, Phase, Report, Verdict};
 use tracer_core::units::{bytes, plural};
 
 use super::words::{amount, epochs, memory_name, unit};
-use crate::views::frames;
+use crate::views::{frames, holder};
 
-const SHOWN_ROLES: usize = 4;
+const SHOWN_NAMES: usize = 4;
 
 fn noun(finding: &Finding) -> Option<&'static str> {
     Some(match finding.cause {
+        Cause::Cache => "cached but free GPU memory",
         _ if finding.memory != Memory::Host => memory_name(finding.memory),
         Cause::Allocations | Cause::PileUp | Cause::Spike | Cause::Resident => return None,
         Cause::PythonObjects => "small Python objects",
@@ -23,7 +24,12 @@ fn noun(finding: &Finding) -> Option<&'static str> {
     })
 }
 
-pub(super) fn summary(report: &Report, finding: &Finding) -> String {
+fn some_of(names: &[String]) -> String {
+    names[..names.len().min(SHOWN_NAMES)].join(", ")
+        + if names.len() > SHOWN_NAMES { " and more" } else { "" }
+}
+
+pub(in crate::views) fn summary(report: &Report, finding: &Finding) -> String {
     let kind = noun(finding).map(|noun| format!(" of {noun}")).unwrap_or_default();
     let (size, share) = (bytes(finding.bytes), finding.growing_epochs);
     let share = format!("in {share} of {}", epochs(report, report.epochs.len().max(share)));
@@ -38,12 +44,22 @@ pub(super) fn summary(report: &Report, finding: &Finding) -> String {
         _ => vec![format!("{size}{kind} at the peak"), share],
     };
     facts.extend(finding.slowing.then(|| "and slowing".into()));
-    if finding.pids != [report.job.pid] && !finding.roles.is_empty() {
-        let more = if finding.roles.len() > SHOWN_ROLES { " and more" } else { "" };
-        facts.push(format!("in {}{more}", finding.roles[..finding.roles.len().min(SHOWN_ROLES)].join(", ")));
+    if !finding.devices.is_empty() {
+        let indices: Vec<_> = finding.devices.iter().map(u32::to_string).collect();
+        facts.push(format!("on GPU {}", indices.join(" and ")));
     }
+    let mut places = Vec::new();
+    if (finding.pids != [report.job.pid] || !finding.nodes.is_empty()) && !finding.roles.is_empty() {
+        places.push(format!("in {}", some_of(&finding.roles)));
+    }
+    places.extend((!finding.nodes.is_empty()).then(|| format!("on {}", some_of(&finding.nodes))));
+    facts.extend((!places.is_empty()).then(|| places.join(" ")));
     facts.join(", ")
         + match finding.evidence {
+            Evidence::Inferred if finding.estimated && finding.site.is_some() => {
+                " (estimated; the site is inferred)"
+            }
+            _ if finding.estimated => " (estimated)",
             _ if finding.site.is_none() => "",
             Evidence::Exact => "",
             Evidence::Sampled => " (sampled)",
@@ -72,21 +88,37 @@ fn growth(report: &Report, finding: &Finding, kind: &str, interval: [i64; 2], sh
     facts
 }
 
+/// A labelled row for the heap holes that it pins, if they are many.
+pub(in crate::views) fn holes(report: &Report, finding: &Finding) -> Option<(&'static str, String)> {
+    let holes = Some(finding.holes_per_epoch).filter(|&holes| holes > finding.bytes_per_epoch / 10)?;
+    Some(("pins", format!("{} of heap holes per {} as well", amount(report, holes), unit(report))))
+}
+
 /// Labelled rows that say where it is.
-pub(super) fn location(finding: &Finding, whole: bool) -> Vec<(&'static str, String)> {
+pub(in crate::views) fn location(finding: &Finding, whole: bool) -> Vec<(&'static str, String)> {
     let label = match finding.cause {
         Cause::Allocations | Cause::PileUp | Cause::Spike => "allocated at",
         Cause::PythonObjects => "made at",
         Cause::Filling | Cause::ThreadStacks | Cause::Copies => "written at",
         Cause::Holes => "pinned by",
-        Cause::PageCache | Cause::Resident => return Vec::new(),
+        Cause::PageCache | Cause::Resident | Cause::Cache => return Vec::new(),
     };
     let Some((site, index)) = finding.site.as_ref().zip(finding.site_index) else {
-        return vec![(label, "lines that were not seen, or each too minor to name".into())];
+        let unseen = match finding.estimated {
+            true => "lines that no window has caught yet; trace for longer, or raise --budget",
+            false => "lines that were not seen, or each too minor to name",
+        };
+        return vec![(label, unseen.into())];
     };
     let mut rows = vec![(label, frames::describe(site))];
     rows.extend(site.source.iter().map(|source| ("", format!("  {source}"))));
+    if finding.ambiguous {
+        let doubt = "older blocks of this size are being freed, so this line may only refill a cache; \
+             `leakline run` can tell";
+        rows.push(("unsure", doubt.into()));
+    }
     if whole {
+        rows.extend(holder::rows(finding));
         rows.extend(
             finding
                 .stack
@@ -109,6 +141,7 @@ pub(super) fn location(finding: &Finding, whole: bool) -> Vec<(&'static str, Str
         .filter(|frame| frame.rank <= site.rank.max(Rank::User) && frame.rank != Rank::Plumbing);
     let callers: Vec<String> = callers.take(2).map(frames::describe).collect();
     rows.extend([("called from", callers.join(" < ")), ("through", frames::route(&finding.stack[..index]))]);
+    rows.extend(holder::rows(finding));
     rows.retain(|(_, text)| !text.is_empty());
     rows
 }

@@ -8,7 +8,10 @@ use super::words::{amount, epochs, job_name, limit_name, memory_name, unit};
 
 /// `train.py (pid 4242, 8 workers)`.
 fn job(report: &Report) -> String {
-    let mut facts = vec![format!("pid {}", report.job.pid)];
+    let mut facts = vec![match report.nodes.len() {
+        0 => format!("pid {}", report.job.pid),
+        nodes => plural(nodes as u64, "node"),
+    }];
     for noun in ["rank", "worker"] {
         let has_role = |role: &str| role.rsplit(' ').nth(1) == Some(noun);
         let number = report.job.processes.iter().filter(|member| has_role(&member.role)).count();
@@ -28,14 +31,14 @@ fn total(report: &Report, measure: fn(&Finding) -> i64, show: impl Fn(i64) -> St
             alike(report).filter(|finding| finding.memory == memory).map(measure).reduce(i64::saturating_add);
         sum.map(|sum| format!("{} of {}", show(sum), memory_name(memory)))
     };
-    [Memory::Host, Memory::Shared, Memory::Device]
+    [Memory::Host, Memory::Shared, Memory::Pinned, Memory::Device]
         .into_iter()
         .filter_map(sum)
         .collect::<Vec<_>>()
         .join(" and ")
 }
 
-pub(super) fn verdict(report: &Report) -> String {
+pub(in crate::views) fn verdict(report: &Report) -> String {
     let (job, unit) = (job(report), unit(report));
     let rate = total(report, |finding| finding.bytes_per_epoch, |sum| amount(report, sum));
     let size = total(report, |finding| finding.bytes, bytes);
@@ -55,6 +58,9 @@ pub(super) fn verdict(report: &Report) -> String {
         Verdict::CopyOnWrite => {
             format!("COPY-ON-WRITE  {job} copies {rate} per {unit} into forked processes")
         }
+        Verdict::Fragmentation if alike(report).all(|finding| finding.cause == Cause::Cache) => {
+            format!("FRAGMENTATION  {job} loses {rate} per {unit} to its framework's cache")
+        }
         Verdict::Fragmentation => {
             format!("FRAGMENTATION  {job} loses {rate} per {unit} to holes in its heap")
         }
@@ -72,24 +78,32 @@ pub(super) fn verdict(report: &Report) -> String {
 }
 
 /// That the job was killed, or when it will be.
-pub(super) fn fate(report: &Report) -> Option<String> {
+pub(in crate::views) fn fate(report: &Report) -> Vec<String> {
     let victim = |member: &tracer_core::model::Member| match member.role.as_str() {
         "" | "main" => format!("pid {}", member.pid),
         role => format!("{role} (pid {})", member.pid),
     };
     let Some(first) = report.killed.first() else {
-        return report.forecast.as_ref().map(|it| forecast(report, it));
+        return report
+            .device_forecast
+            .iter()
+            .chain(&report.forecast)
+            .map(|it| forecast(report, it))
+            .collect();
     };
     let more = if report.killed.len() > 1 {
         format!(" and {} more", report.killed.len() - 1)
     } else {
         String::new()
     };
-    Some(format!("KILLED: the kernel ended {}{more} for lack of memory.", victim(first)))
+    vec![format!("KILLED: the kernel ended {}{more} for lack of memory.", victim(first))]
 }
 
 fn forecast(report: &Report, forecast: &Forecast) -> String {
     let (limit, time) = (limit_name(forecast.limit, forecast.limit_bytes), duration(forecast.seconds));
+    let limit =
+        forecast.device.map_or(limit.clone(), |index| limit.replace("the GPU", &format!("GPU {index}")));
+    let limit = forecast.node.as_ref().map_or(limit.clone(), |node| format!("{limit} on {node}"));
     let when = match report.clock.is_arbitrary() {
         true => time,
         false => format!("{} ({time})", epochs(report, forecast.epochs as usize)),

@@ -1,13 +1,15 @@
 //! The one-screen answer.
 
-mod finding;
-mod headline;
+pub(super) mod devices;
+pub(super) mod finding;
+pub(super) mod headline;
 pub(crate) mod words;
 
-use tracer_core::model::{Clock, Ending};
+use tracer_core::model::{Clock, Ending, Memory, Overhead};
 use tracer_core::report::{Report, Verdict};
 use tracer_core::units::{bytes, count, duration, plural};
 
+use super::holder;
 use crate::terminal::plain;
 use words::{amount, clock_name, epochs, unit};
 
@@ -16,8 +18,22 @@ const WIDTH: usize = 100;
 const LABEL_WIDTH: usize = 14;
 
 pub(super) fn render(report: &Report, whole: bool) -> String {
+    lines(report, whole, WIDTH).iter().map(|line| plain(line.trim_end()) + "\n").collect()
+}
+
+/// What goes before the text of a row.
+pub(super) fn labelled(label: &str) -> String {
+    format!("     {label:LABEL_WIDTH$}")
+}
+
+pub(super) fn lines(report: &Report, whole: bool, width: usize) -> Vec<String> {
+    let wrap = |lead: &str, sentence: &str| wrap_to(width, lead, sentence);
     let mut lines = vec![headline::verdict(report)];
     lines.extend(headline::fate(report).iter().flat_map(|fate| wrap("  ", fate)));
+    if let Some((sentence, rows)) = report.out_of_memory.last().map(devices::refusal) {
+        lines.extend(wrap("  ", &sentence));
+        lines.extend(rows.into_iter().map(|(name, text)| labelled(name) + &text));
+    }
     for doubt in &report.doubts {
         lines.push(String::new());
         lines.extend(wrap("  ", doubt));
@@ -25,28 +41,41 @@ pub(super) fn render(report: &Report, whole: bool) -> String {
     let shown =
         &report.findings[..if whole { usize::MAX } else { SHOWN_FINDINGS }.min(report.findings.len())];
     for (index, finding) in shown.iter().enumerate() {
-        let label = |label: &str| format!("     {label:LABEL_WIDTH$}");
         lines.push(String::new());
         lines.extend(wrap(&format!("  {}. ", index + 1), &finding::summary(report, finding)));
-        lines.extend(finding::location(finding, whole).into_iter().map(|(name, text)| label(name) + &text));
-        if finding.holes_per_epoch > finding.bytes_per_epoch / 10 {
-            let holes = amount(report, finding.holes_per_epoch);
-            lines.push(format!("{}{holes} of heap holes per {} as well", label("pins"), unit(report)));
+        let same_holder = shown[..index].iter().position(|earlier| holder::is_same(earlier, finding));
+        for (name, text) in finding::location(finding, whole) {
+            match (name, same_holder) {
+                (holder::HELD, Some(earlier)) => {
+                    lines.push(format!("{}the same as in {}", labelled(name), earlier + 1))
+                }
+                (holder::OBJECTS, Some(_)) => {}
+                (holder::HELD | holder::OBJECTS, None) => lines.extend(wrap(&labelled(name), &text)),
+                _ => lines.push(labelled(name) + &text),
+            }
         }
+        lines.extend(finding::holes(report, finding).map(|(name, text)| labelled(name) + &text));
         let is_said = shown[..index].iter().any(|earlier| earlier.advice == finding.advice);
         if !is_said && finding.verdict != Verdict::Inconclusive {
-            lines.extend(wrap(&label("what to do"), finding.advice));
+            lines.extend(wrap(&labelled("what to do"), finding.advice));
         }
     }
     lines.push(String::new());
-    lines.extend(footer(report, shown.len()).iter().flat_map(|sentence| wrap("  ", sentence)));
-    lines.iter().map(|line| plain(line.trim_end()) + "\n").collect()
+    let more = (report.findings.len() - shown.len()) as u64;
+    let more =
+        (more > 0).then(|| format!("{} more; `leakline report --stacks` lists all.", plural(more, "site")));
+    lines.extend(more.into_iter().chain(footer(report)).flat_map(|sentence| wrap("  ", &sentence)));
+    lines
 }
 
 /// The job's growth by cause, where it grows.
 fn breakdown(report: &Report) -> Option<String> {
     let growth = report.breakdown.growth;
-    report.findings.iter().find(|finding| finding.bytes_per_epoch > 0).filter(|_| growth > 0)?;
+    report
+        .findings
+        .iter()
+        .find(|finding| finding.bytes_per_epoch > 0 && finding.memory != Memory::Device)
+        .filter(|_| growth > 0)?;
     let mut causes = report.breakdown.causes().to_vec();
     causes.retain(|(_, rate)| rate.saturating_abs() > growth / 50);
     causes.sort_by_key(|&(_, rate)| std::cmp::Reverse(rate));
@@ -59,13 +88,34 @@ fn breakdown(report: &Report) -> Option<String> {
     Some(format!("In all it gains {} per {}: {}.", amount(report, growth), unit(report), causes.join(", ")))
 }
 
-fn footer(report: &Report, shown: usize) -> Vec<String> {
-    let mut sentences = Vec::new();
-    if let more @ 1.. = report.findings.len() - shown {
-        sentences
-            .push(format!("{} more; `leakline report --stacks` lists all.", plural(more as u64, "site")));
-    }
-    sentences.extend(breakdown(report));
+fn overhead(cost: Overhead) -> String {
+    let share = Some(cost.running_seconds).filter(|&running| running >= 1.0);
+    let share = share.map(|running| format!(" ({:.1}%)", 100.0 * cost.added_seconds / running));
+    let estimates = cost.estimated_since.map(|since| {
+        let when =
+            if since < 1.0 { "To keep to the budget,".into() } else { format!("After {}", duration(since)) };
+        let windows = if cost.windows == 0 {
+            String::new()
+        } else {
+            format!(", and probed only in {}", plural(cost.windows, "window"))
+        };
+        format!(" {when} the heap was counted by size{windows}: its figures are estimates.")
+    });
+    format!(
+        "Tracing added about {}{} to the job.{}",
+        duration(cost.added_seconds),
+        share.unwrap_or_default(),
+        estimates.unwrap_or_default()
+    )
+}
+
+/// What else there is to say of a trace.
+pub(super) fn footer(report: &Report) -> Vec<String> {
+    let mut sentences = Vec::from_iter(breakdown(report));
+    let gpus = report.epochs.last().into_iter().flat_map(|epoch| &epoch.devices);
+    sentences.extend(
+        gpus.map(|used| format!("On {} it has {}.", devices::name(used.device), devices::usage(used))),
+    );
     sentences.extend(report.notices.iter().map(|notice| format!("Note: {}", notice.message)));
     sentences.extend(match report.ending {
         None => Some("Note: The trace was cut short. This covers it up to its last whole record.".into()),
@@ -74,6 +124,7 @@ fn footer(report: &Report, shown: usize) -> Vec<String> {
         }
         Some(_) => None,
     });
+    sentences.extend(report.overhead.map(overhead));
     let source = match (report.clock, report.pace.steps) {
         (Clock::Interval, _) if report.epochs.is_empty() => String::new(),
         (Clock::Steps, Some(steps)) => format!(" of {}", plural(steps.round() as u64, "step")),
@@ -94,11 +145,15 @@ fn footer(report: &Report, shown: usize) -> Vec<String> {
 }
 
 /// Breaks a sentence into lines: the first after `lead`, and the others beneath it.
-fn wrap(lead: &str, sentence: &str) -> Vec<String> {
+pub(super) fn wrap(lead: &str, sentence: &str) -> Vec<String> {
+    wrap_to(WIDTH, lead, sentence)
+}
+
+pub(super) fn wrap_to(width: usize, lead: &str, sentence: &str) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
     for word in sentence.split_whitespace() {
         match lines.last_mut() {
-            Some(line) if line.chars().count() + word.chars().count() < WIDTH => *line += &format!(" {word}"),
+            Some(line) if line.chars().count() + word.chars().count() < width => *line += &format!(" {word}"),
             Some(_) => lines.push(" ".repeat(lead.len()) + word),
             None => lines.push(format!("{lead}{word}")),
         }

@@ -2,22 +2,23 @@
 
 use tracer_core::blame::file_name;
 use tracer_core::model::{Clock, Limit, Memory};
+use tracer_core::picture::Ceiling;
 use tracer_core::report::Report;
 use tracer_core::units::{bytes, plural};
 
 /// What rates are per. An interval means nothing to the job's owner, so its rates are per hour.
-pub(super) fn unit(report: &Report) -> &'static str {
+pub(in crate::views) fn unit(report: &Report) -> &'static str {
     if report.clock.is_arbitrary() { "hour" } else { "epoch" }
 }
 
 /// Bytes per epoch, as bytes per [`unit`].
-pub(super) fn amount(report: &Report, per_epoch: i64) -> String {
+pub(in crate::views) fn amount(report: &Report, per_epoch: i64) -> String {
     let factor = if report.clock.is_arbitrary() { 3600.0 / report.pace.seconds } else { 1.0 };
     bytes((per_epoch as f64 * factor) as i64)
 }
 
 /// `3 epochs`, or `3 intervals`.
-pub(super) fn epochs(report: &Report, number: usize) -> String {
+pub(in crate::views) fn epochs(report: &Report, number: usize) -> String {
     plural(number as u64, if report.clock.is_arbitrary() { "interval" } else { "epoch" })
 }
 
@@ -35,6 +36,7 @@ pub(crate) fn memory_name(memory: Memory) -> &'static str {
     match memory {
         Memory::Host => "RAM",
         Memory::Shared => "shared memory",
+        Memory::Pinned => "pinned memory",
         Memory::Device => "GPU memory",
     }
 }
@@ -45,8 +47,16 @@ pub(crate) fn limit_name(limit: Limit, size: u64) -> String {
         Limit::Machine => "the machine's",
         Limit::Cgroup => "the cgroup's",
         Limit::DevShm => "/dev/shm's",
+        Limit::Device => "the GPU's",
     };
     format!("{owner} {}", bytes(size as i64))
+}
+
+/// `the cgroup's 8.0 GiB`, or `6.1 GiB of the cgroup's 8.0 GiB` where others use some of it.
+pub(in crate::views) fn ceiling_name(ceiling: Ceiling) -> String {
+    let (own, limit) =
+        (bytes(ceiling.bytes as i64), limit_name(ceiling.room.limit, ceiling.room.limit_bytes));
+    if ceiling.bytes < ceiling.room.limit_bytes / 20 * 19 { format!("{own} of {limit}") } else { limit }
 }
 
 /// Where epochs come from.

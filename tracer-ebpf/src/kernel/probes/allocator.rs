@@ -1,25 +1,36 @@
-//! Uprobes on the malloc family and on CUDA. The cookie says which function was hit.
+//! The two uprobe programs, and the malloc family's part in them. The cookie says which function was hit.
 //!
 //! Memory is released at entry and acquired at return. In any other order, another thread's new
 //! block at the old address would be erased.
 
-use aya_ebpf::helpers::bpf_get_attach_cookie;
+use aya_ebpf::helpers::{bpf_get_attach_cookie, generated};
 use aya_ebpf::macros::{uprobe, uretprobe};
 use aya_ebpf::programs::{ProbeContext, RetProbeContext};
+use tracer_common::arch::{PUSHED_BY_CALL, Registers};
 use tracer_common::capture::Memory;
-use tracer_common::event::{Call, Kind, Loss, Registers, flag};
+use tracer_common::event::{Call, Cost, Event, Kind, Loss, flag};
 use tracer_common::sampling::{self, ChunkHeader};
 
-use crate::kernel::emit;
-use crate::kernel::maps::{Layer, OPEN_CALLS, OpenCall, lose};
+use super::devices;
+use crate::kernel::maps::{Layer, OPEN_CALLS, OpenCall, charge, lose};
 use crate::kernel::task::{Traced, User};
+use crate::kernel::{arch, emit};
 
-/// Reads a register straight from the context; the verifier forbids computed offsets into it.
-macro_rules! register {
-    ($registers:expr, $name:ident) => {
-        // SAFETY: a uprobe's context is the thread's `pt_regs`.
-        unsafe { (&raw const (*$registers).$name).read_volatile() }
-    };
+/// Reads a register straight from the context. The offset must be a constant, as the verifier forbids computed ones.
+#[inline(always)]
+fn register(registers: *const Registers, offset: usize) -> u64 {
+    // SAFETY: a uprobe's context is the thread's `pt_regs`.
+    unsafe { registers.byte_add(offset).cast::<u64>().read_volatile() }
+}
+
+#[inline(always)]
+pub(super) fn argument(registers: *const Registers, index: usize) -> u64 {
+    register(registers, Registers::ARGUMENTS[index])
+}
+
+#[inline(always)]
+pub(super) fn stack_pointer(registers: *const Registers) -> u64 {
+    register(registers, core::mem::offset_of!(Registers, sp))
 }
 
 #[uprobe]
@@ -35,29 +46,47 @@ fn call_return(context: RetProbeContext) -> u32 {
 }
 
 #[inline(always)]
-fn probed_call(registers: *mut Registers) -> (Call, Layer) {
+fn cookie(registers: *mut Registers) -> u64 {
     // SAFETY: the pointer is the program's context.
-    let call = Call::from_cookie(unsafe { bpf_get_attach_cookie(registers.cast()) });
-    (call, if call.is_device() { Layer::Device } else { Layer::Heap })
+    unsafe { bpf_get_attach_cookie(registers.cast()) }
+}
+
+#[inline(always)]
+fn publish(traced: &mut Traced, mut event: Event, registers: *mut Registers) {
+    // Copied onto itself, the event is opaque to the verifier, which then follows the stacks' code once
+    // rather than for each kind of call.
+    let place = &raw mut event;
+    // SAFETY: the source is valid and is the destination, and the helper copies it word by word.
+    unsafe { generated::bpf_probe_read_kernel(place.cast(), size_of::<Event>() as u32, place.cast()) };
+    if matches!(event.kind, Kind::Acquire | Kind::Refusal) {
+        emit::with_stacks(traced, &mut event, registers);
+    } else {
+        emit::quietly(&event);
+    }
 }
 
 #[inline(always)]
 fn entered(registers: *mut Registers) -> Option<()> {
-    let traced = Traced::current()?;
-    let (call, layer) = probed_call(registers);
+    let (mut traced, cookie) = (Traced::current()?, cookie(registers));
+    let (call, layer) = (Call::from_cookie(cookie), Layer::Heap);
+    charge(Cost::of_trap(cookie), 1);
+    if call.is_device() {
+        let event = devices::entered(&traced, cookie, registers)?;
+        publish(&mut traced, event, registers);
+        return None;
+    }
     if call == Call::Epoch {
         emit::urgently(&emit::event(&traced, Kind::EpochCall, call, 0, 0));
         return None;
     }
-    let probed = if call.is_device() { traced.process.device_probed } else { traced.process.heap_probed };
-    let sp = register!(registers, sp);
-    if probed == 0 || traced.enclosing_call(layer, sp).is_some() {
+
+    let sp = stack_pointer(registers);
+    if traced.process.heap_probed == 0 || traced.enclosing_call(layer, registers, sp).is_some() {
         return None;
     }
-    let (first, second, third) =
-        (register!(registers, di), register!(registers, si), register!(registers, dx));
+    let (first, second, third) = (argument(registers, 0), argument(registers, 1), argument(registers, 2));
     let (pointer, size) = match call {
-        Call::Free | Call::FreeChunk | Call::CudaFree => {
+        Call::Free | Call::FreeChunk => {
             release(&traced, call, first, 0);
             return None;
         }
@@ -65,11 +94,11 @@ fn entered(registers: *mut Registers) -> Option<()> {
         Call::Calloc => (0, first.wrapping_mul(second)),
         Call::Memalign => (0, second),
         Call::PosixMemalign => (first, third),
-        Call::CudaMalloc => (first, second),
         Call::Realloc | Call::ReallocChunk => (first, second),
         _ => return None,
     };
-    let open = OpenCall { sp, return_address: User.word(sp), pointer, size, cookie: call as u64 };
+    let open =
+        OpenCall { sp, return_address: arch::return_address(registers, sp), pointer, size, extra: 0, cookie };
     if OPEN_CALLS.insert(layer.key(traced.tid), open, 0).is_err() {
         lose(Loss::Event);
     }
@@ -106,33 +135,50 @@ fn release(traced: &Traced, call: Call, address: u64, flags: u16) {
 #[inline(always)]
 fn returned(registers: *mut Registers) -> Option<()> {
     let mut traced = Traced::current()?;
-    let (_, layer) = probed_call(registers);
+    let layer = Layer::of(Call::from_cookie(cookie(registers)));
+    charge(Cost::Return, 1);
     let open = *traced.last_call(layer)?;
     // An inner call returns deeper in the stack. A tail call returns here too, with the same result.
-    if register!(registers, sp) != open.sp.wrapping_add(8) {
+    if stack_pointer(registers) != open.sp.wrapping_add(PUSHED_BY_CALL) {
         return None;
     }
     let _ = OPEN_CALLS.remove(layer.key(traced.tid));
-    let (call, result) = (Call::from_cookie(open.cookie), register!(registers, ax));
+    let result = register(registers, Registers::RESULT);
+    let event = match layer {
+        Layer::Heap => acquired(&mut traced, &open, result),
+        _ => devices::returned(&traced, &open, result as u32),
+    };
+    publish(&mut traced, event?, registers);
+    None
+}
+
+/// The event of a call to the malloc family, if it needs stacks.
+#[inline(always)]
+fn acquired(traced: &mut Traced, open: &OpenCall, result: u64) -> Option<Event> {
+    let call = Call::from_cookie(open.cookie);
     let address = match call {
-        Call::PosixMemalign | Call::CudaMalloc if result as u32 == 0 => User.word(open.pointer),
-        Call::PosixMemalign | Call::CudaMalloc => 0,
+        Call::PosixMemalign if result as u32 == 0 => User.word(open.pointer),
+        Call::PosixMemalign => 0,
         _ => result,
     };
     if address == 0 {
         // `realloc(p, 0)` frees; any other null result leaves the old block alone.
         if resizes(call) && open.pointer != 0 && open.size != 0 {
-            emit::quietly(&emit::event(&traced, Kind::Restore, call, open.pointer, 0));
+            emit::quietly(&emit::event(traced, Kind::Restore, call, open.pointer, 0));
         }
         return None;
     }
     let rarity = sampling::rarity(open.size, traced.settings.sample_shift);
-    let mut event = emit::event(&traced, Kind::Acquire, call, address, open.size);
-    if call.is_device() || sampling::chosen(address, traced.settings.salt, rarity) {
-        emit::with_stacks(&mut traced, &mut event, registers);
-    } else if call == Call::PosixMemalign && open.size == 8 && traced.settings.sight_loaders != 0 {
+    let mut event = emit::event(traced, Kind::Acquire, call, address, open.size);
+    let sizes = traced.process.wanted_sizes;
+    let is_wanted = sizes == 0 || sampling::is_wanted(open.size, sizes);
+    if is_wanted && sampling::chosen(address, traced.settings.salt, rarity) {
+        return Some(event);
+    }
+    if call == Call::PosixMemalign && open.size == 8 && traced.settings.sight_loaders != 0 {
         // A DataLoader draws its seed into such a tensor each time it starts.
-        emit::python_stack(&mut traced, &mut event);
+        emit::python_stack(traced, &mut event);
+        emit::charge_since(&event);
     }
     None
 }

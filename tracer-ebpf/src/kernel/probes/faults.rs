@@ -1,7 +1,6 @@
 //! Sampled page faults, which give a site to memory that no allocation call accounts for.
 
-use aya_ebpf::macros::raw_tracepoint;
-use aya_ebpf::programs::RawTracePointContext;
+use tracer_common::arch::Registers;
 use tracer_common::event::{Call, Kind};
 use tracer_common::sampling;
 
@@ -9,21 +8,17 @@ use crate::kernel::emit;
 use crate::kernel::maps::SETTINGS;
 use crate::kernel::task::Traced;
 
-/// The bit of x86's error code that marks a write. A read adds no private page.
-const WRITE: u64 = 2;
+/// The running thread, if it is traced and faults at this address are sampled.
+#[inline(always)]
+pub(crate) fn chosen(address: u64) -> Option<Traced> {
+    let settings = SETTINGS.get(0)?;
+    sampling::fault_chosen(address, settings.salt, settings.fault_rarity).then(Traced::current)?
+}
 
-#[raw_tracepoint]
-fn page_fault_user(context: RawTracePointContext) -> u32 {
-    let (address, registers, error) = (context.arg::<u64>(0), context.arg::<u64>(1), context.arg::<u64>(2));
-    if error & WRITE != 0
-        && SETTINGS
-            .get(0)
-            .is_some_and(|settings| sampling::fault_chosen(address, settings.salt, settings.fault_rarity))
-        && let Some(mut traced) = Traced::current()
-    {
-        let mut event = emit::event(&traced, Kind::Fault, Call::Fault, address, error);
-        event.thinning = traced.settings.fault_rarity;
-        emit::with_stacks(&mut traced, &mut event, registers as *const _);
-    }
-    0
+/// A write has faulted. A read adds no private page.
+#[inline(always)]
+pub(crate) fn written(mut traced: Traced, address: u64, was_present: bool, registers: *const Registers) {
+    let mut event = emit::event(&traced, Kind::Fault, Call::Fault, address, was_present.into());
+    event.thinning = traced.settings.fault_rarity as u16;
+    emit::with_stacks(&mut traced, &mut event, registers);
 }

@@ -16,7 +16,7 @@ fn sched_process_fork(context: RawTracePointContext) -> u32 {
     if child == traced.pid {
         return 0;
     }
-    let process = Process { heap_probed: 0, device_probed: 0, ..*traced.process };
+    let process = Process { heap_probed: 0, device_probed: 0, only_totals: 0, ..*traced.process };
     match PROCESSES.insert(child, process, 0) {
         Ok(()) => emit::urgently(&emit::event(&traced, Kind::Fork, Call::None, child.into(), 0)),
         Err(_) => lose(Loss::Process),
@@ -31,6 +31,8 @@ fn sched_process_exec(_: RawTracePointContext) -> u32 {
     traced.process.python.thread_id = 0;
     traced.process.python_key = 0;
     traced.process.allocator = [0; 2];
+    traced.process.wanted_sizes = 0;
+    traced.process.only_totals = 0;
     emit::urgently(&emit::event(&traced, Kind::Exec, Call::None, 0, 0));
     0
 }
@@ -40,6 +42,7 @@ fn sched_process_exit(_: RawTracePointContext) -> u32 {
     let Some(traced) = Traced::current() else { return 0 };
     let _ = OPEN_CALLS.remove(Layer::Heap.key(traced.tid));
     let _ = OPEN_CALLS.remove(Layer::Device.key(traced.tid));
+    let _ = OPEN_CALLS.remove(Layer::Context.key(traced.tid));
     let (layout, task) = (&traced.settings.kernel, current());
     let signal = kernel(task, layout.task_signal);
     if kernel(signal, layout.signal_live) as u32 == 0 {

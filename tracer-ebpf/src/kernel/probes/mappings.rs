@@ -1,12 +1,12 @@
 //! `mmap`, `munmap`, `mremap` and `brk`.
 
-use tracer_common::capture::Memory;
-use tracer_common::event::{Call, Event, Kind, Loss, PAGE, flag};
+use tracer_common::event::{Call, Event, Kind, Loss, flag};
+use tracer_common::sampling;
 
 use super::syscalls::Syscall;
-use crate::kernel::emit;
 use crate::kernel::maps::{Layer, OPEN_CALLS, OpenCall, lose};
-use crate::kernel::task::{Traced, User, current, kernel};
+use crate::kernel::task::{Traced, current, kernel};
+use crate::kernel::{arch, emit};
 
 const PROT_EXEC: u64 = 4;
 const MAP_SHARED: u64 = 1;
@@ -15,16 +15,17 @@ const MAP_STACK: u64 = 0x2_0000;
 const MREMAP_DONTUNMAP: u64 = 4;
 const TMPFS_MAGIC: u64 = 0x0102_1994;
 
+/// libc's wrapper has no frame, as a rule. Where it does, the daemon tells by the stack.
 #[inline(always)]
-fn whole_pages(bytes: u64) -> u64 {
-    bytes.wrapping_add(PAGE as u64 - 1) & !(PAGE as u64 - 1)
+fn is_by_allocator(traced: &Traced, syscall: Syscall, call: Call) -> bool {
+    let [start, end] = traced.process.allocator;
+    end != 0 && (call == Call::Brk || (start..end).contains(&arch::return_address(syscall.0, syscall.sp())))
 }
 
 #[inline(always)]
 fn unmapping(traced: &Traced, syscall: Syscall, call: Call) {
-    let mut event =
-        emit::event(traced, Kind::Unmap, call, syscall.argument(0), whole_pages(syscall.argument(1)));
-    event.flags = flag::TENTATIVE;
+    let mut event = emit::event(traced, Kind::Unmap, call, syscall.argument(0), syscall.argument(1));
+    event.flags = flag::TENTATIVE | if is_by_allocator(traced, syscall, call) { flag::IN_MALLOC } else { 0 };
     emit::quietly(&event);
 }
 
@@ -45,22 +46,28 @@ pub(super) fn unmap_failed(traced: &Traced, syscall: Syscall) {
     emit::quietly(&emit::event(traced, Kind::Restore, Call::Mmap, syscall.argument(0), 0));
 }
 
-/// A new mapping, if it needs a stack. One that malloc makes for itself is counted by its blocks.
+/// A new mapping, if it needs a stack. One that malloc makes for itself is counted by its blocks,
+/// and needs one only where heap probes may be off.
 #[inline(always)]
 fn mapped(traced: &Traced, syscall: Syscall, mut event: Event) -> Option<Event> {
-    let [start, end] = traced.process.allocator;
-    // libc's wrapper keeps nothing on the stack, as a rule. Where it does, the daemon tells by the stack.
-    let by_allocator = || event.call == Call::Brk || (start..end).contains(&User.word(syscall.sp()));
-    if end != 0 && event.flags & (flag::SHARED | flag::THREAD_STACK) == 0 && by_allocator()
-        || traced.enclosing_call(Layer::Heap, syscall.sp()).is_some()
+    let (sizes, mut needs_stack) = (traced.process.wanted_sizes, event.flags & flag::UNCOUNTED == 0);
+    if event.flags & (flag::SHARED | flag::THREAD_STACK) == 0 && is_by_allocator(traced, syscall, event.call)
+        || traced.enclosing_call(Layer::Heap, syscall.0, syscall.sp()).is_some()
     {
         event.flags = flag::UNCOUNTED | flag::IN_MALLOC;
+        needs_stack &= match event.call {
+            Call::Mmap => sampling::is_wanted(event.size, sizes),
+            Call::Mremap => sizes != 0,
+            _ => false,
+        };
     }
-    if event.flags & flag::UNCOUNTED == 0 {
-        return Some(event);
+    if event.call == Call::Mmap {
+        event.thinning = sampling::rarity(event.size, traced.settings.mapping_shift) as u16;
     }
-    emit::quietly(&event);
-    None
+    if !needs_stack {
+        emit::quietly(&event);
+    }
+    needs_stack.then_some(event)
 }
 
 #[inline(always)]
@@ -70,7 +77,7 @@ pub(super) fn mmap_returned(traced: &Traced, syscall: Syscall, address: u64) -> 
     if protection & PROT_EXEC != 0 && !anonymous {
         emit::urgently(&emit::event(traced, Kind::CodeMapped, Call::Mmap, address, 0));
     }
-    let mut event = emit::event(traced, Kind::Acquire, Call::Mmap, address, whole_pages(syscall.argument(1)));
+    let mut event = emit::event(traced, Kind::Acquire, Call::Mmap, address, syscall.argument(1));
     event.flags = if protection == 0 {
         flag::UNCOUNTED
     } else if flags & MAP_SHARED != 0 && (anonymous || is_in_memory(traced, syscall.argument(4) as u32)) {
@@ -97,14 +104,14 @@ fn is_in_memory(traced: &Traced, descriptor: u32) -> bool {
 
 #[inline(always)]
 pub(super) fn mremap_returned(traced: &Traced, syscall: Syscall, address: u64) -> Option<Event> {
-    let event = emit::event(traced, Kind::Acquire, Call::Mremap, address, whole_pages(syscall.argument(2)));
+    let event = emit::event(traced, Kind::Acquire, Call::Mremap, address, syscall.argument(2));
     mapped(traced, syscall, event)
 }
 
 #[inline(always)]
 pub(super) fn brk_entered(traced: &Traced) {
     let pointer = traced.mm(traced.settings.kernel.mm_brk);
-    let open = OpenCall { sp: 0, return_address: 0, pointer, size: 0, cookie: 0 };
+    let open = OpenCall { sp: 0, return_address: 0, pointer, size: 0, extra: 0, cookie: 0 };
     if OPEN_CALLS.insert(Layer::Break.key(traced.tid), open, 0).is_err() {
         lose(Loss::Event);
     }
@@ -119,7 +126,8 @@ pub(super) fn brk_returned(traced: &Traced, syscall: Syscall, new: u64) -> Optio
         return mapped(traced, syscall, event);
     }
     if new < old {
-        emit::quietly(&emit::event(traced, Kind::Unmap, Call::Brk, new, old - new));
+        let flags = if is_by_allocator(traced, syscall, Call::Brk) { flag::IN_MALLOC } else { 0 };
+        emit::quietly(&Event { flags, ..emit::event(traced, Kind::Unmap, Call::Brk, new, old - new) });
     }
     None
 }

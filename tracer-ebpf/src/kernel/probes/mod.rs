@@ -1,7 +1,8 @@
 //! The programs' entry points: each reads arguments and hands them to `emit`.
 
 mod allocator;
-mod faults;
+mod devices;
+pub(super) mod faults;
 mod lifecycle;
 mod mappings;
 mod output;

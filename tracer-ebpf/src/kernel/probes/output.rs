@@ -8,7 +8,7 @@ use tracer_common::event::{Call, Event, Kind, Loss, flag};
 use super::syscalls::Syscall;
 use crate::kernel::emit;
 use crate::kernel::maps::{EVENTS, lose};
-use crate::kernel::task::{Traced, User};
+use crate::kernel::task::{Traced, User, forget};
 
 const PIECE: u64 = 4096;
 /// Pieces and vector entries followed per system call.
@@ -52,7 +52,9 @@ fn copy(event: &mut Event, syscall: Syscall, vectored: bool, mut left: u64) {
         if left == 0 {
             return;
         }
-        source += event.size;
+        let mut rest = [source + event.size, length, left];
+        forget(&mut rest);
+        [source, length, left] = rest;
     }
     lose(Loss::Output);
     emit::urgently(&Event { flags: flag::TRUNCATED, size: 0, ..*event });

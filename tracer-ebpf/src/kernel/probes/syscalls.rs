@@ -3,21 +3,13 @@
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use core::mem::offset_of;
-use tracer_common::event::{Call, Kind, Registers};
+use tracer_common::arch::Registers;
+use tracer_common::arch::syscall::{BRK, MMAP, MREMAP, MUNMAP, POLL, WRITE, WRITEV};
+use tracer_common::event::{Call, Kind};
 
 use super::{mappings, output};
 use crate::kernel::emit;
-use crate::kernel::task::{Traced, kernel};
-
-const WRITE: u64 = 1;
-const POLL: u64 = 7;
-const MMAP: u64 = 9;
-const MUNMAP: u64 = 11;
-const BRK: u64 = 12;
-const WRITEV: u64 = 20;
-const MREMAP: u64 = 25;
-/// The code segment of 64-bit programs; others number their calls differently.
-const USER_CS: u16 = 0x33;
+use crate::kernel::task::{Traced, forget, is_user_mode, kernel};
 
 /// A system call's saved registers.
 #[derive(Clone, Copy)]
@@ -31,13 +23,7 @@ impl Syscall {
 
     #[inline(always)]
     pub(super) fn argument(self, index: usize) -> u64 {
-        self.register(match index {
-            0 => offset_of!(Registers, di),
-            1 => offset_of!(Registers, si),
-            2 => offset_of!(Registers, dx),
-            3 => offset_of!(Registers, r10),
-            _ => offset_of!(Registers, r8),
-        })
+        self.register(Registers::SYSCALL_ARGUMENTS[index])
     }
 
     #[inline(always)]
@@ -47,7 +33,7 @@ impl Syscall {
 
     #[inline(always)]
     fn traced(self) -> Option<Traced> {
-        Traced::current().filter(|_| self.register(offset_of!(Registers, cs)) as u16 == USER_CS)
+        Traced::current().filter(|_| is_user_mode(self.0))
     }
 }
 
@@ -69,7 +55,7 @@ fn sys_enter(context: RawTracePointContext) -> u32 {
 #[raw_tracepoint]
 fn sys_exit(context: RawTracePointContext) -> u32 {
     let (syscall, result) = (Syscall(context.arg::<u64>(0) as *const _), context.arg::<u64>(1));
-    let number = syscall.register(offset_of!(Registers, orig_ax));
+    let number = u64::from(syscall.register(Registers::SYSCALL_NUMBER) as u32);
     if matches!(number, WRITE | WRITEV | POLL | MMAP | MUNMAP | MREMAP | BRK)
         && let Some(mut traced) = syscall.traced()
     {
@@ -91,6 +77,7 @@ fn sys_exit(context: RawTracePointContext) -> u32 {
         };
         // In one place, because the verifier goes through the stack walks again for each call of them.
         if let Some(mut event) = wants_stacks {
+            forget(&mut event);
             emit::with_stacks(&mut traced, &mut event, syscall.0);
         }
     }

@@ -1,0 +1,60 @@
+//! The readers of CPython's memory, on each interpreter in `$LEAKLINE_PYTHONS`.
+
+#![no_main]
+
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use arbitrary::Arbitrary;
+use leaklined::fuzzing::{Lie, Subject};
+
+#[derive(Arbitrary, Debug)]
+enum Change {
+    Value(u64),
+    Small(i8),
+    BelowPower(u8),
+    Flip(u8),
+    Echo(u8),
+}
+
+#[derive(Arbitrary, Debug)]
+struct Input {
+    python: u8,
+    root: u8,
+    /// Each with its read's number, and by how much to shift that, since early reads matter most.
+    changes: Vec<(u16, u8, Change)>,
+}
+
+/// The child ends when this process does, and so closes its input.
+fn start(python: PathBuf) -> (Child, Subject) {
+    let mut command = Command::new(&python);
+    command.args(["-c", include_str!("../subject.py")]).env("PYTHONHASHSEED", "0");
+    command.env_remove("PYTHONUNBUFFERED").stdin(Stdio::piped()).stdout(Stdio::piped());
+    let (mut child, mut line) = (command.spawn().expect("Python starts"), String::new());
+    BufReader::new(child.stdout.as_mut().expect("it is piped")).read_line(&mut line).expect("it prints");
+    let facts: Vec<u64> = line.split_whitespace().flat_map(str::parse).collect();
+    let subject = Subject::open(child.id(), &facts);
+    (child, subject.unwrap_or_else(|| panic!("cannot read {}", python.display())))
+}
+
+thread_local! {
+    static SUBJECTS: Vec<(Child, Subject)> = {
+        let pythons = std::env::var_os("LEAKLINE_PYTHONS").expect("`cargo xtask fuzz` sets LEAKLINE_PYTHONS");
+        std::env::split_paths(&pythons).map(start).collect()
+    };
+}
+
+libfuzzer_sys::fuzz_target!(init: SUBJECTS.with(|_| {}), |input: Input| {
+    let lies = input.changes.iter().map(|(read, shift, change)| {
+        let lie = match *change {
+            Change::Value(value) => Lie::Value(value),
+            Change::Small(value) => Lie::Value(i64::from(value) as u64),
+            Change::BelowPower(power) => Lie::Value(u64::MAX >> (power % 64)),
+            Change::Flip(bit) => Lie::Flip(1 << (bit % 64)),
+            Change::Echo(back) => Lie::Echo(back.into()),
+        };
+        (usize::from(read >> (shift % 12)), lie)
+    });
+    SUBJECTS.with(|all| all[usize::from(input.python) % all.len()].1.read(input.root.into(), lies));
+});

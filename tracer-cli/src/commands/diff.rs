@@ -1,0 +1,26 @@
+//! `leakline diff`.
+
+use anyhow::{Context, Result, ensure};
+use tracer_core::diff::Diff;
+use tracer_core::report::Report;
+
+use crate::args::DiffArgs;
+use crate::replay::replay;
+use crate::terminal::emit;
+use crate::{files, views};
+
+pub(crate) fn diff(args: &DiffArgs) -> Result<u8> {
+    ensure!(
+        !files::are_same(&args.old, &args.new),
+        "both are the same file. Give a recording from before the change, and one from after"
+    );
+    let judge = |path| {
+        let mut timeline = replay(path, |_, _| {})?;
+        args.warmup.into_iter().for_each(|warm_up| timeline.leave_out(warm_up));
+        anyhow::Ok(Report::of(&timeline))
+    };
+    let (old, new) =
+        (judge(&args.old).context("the old recording")?, judge(&args.new).context("the new recording")?);
+    emit(&mut std::io::stdout(), views::diff::render(&Diff::of(&old, &new), args.format))?;
+    Ok(0)
+}

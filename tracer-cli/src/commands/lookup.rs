@@ -1,0 +1,86 @@
+//! Finds the traces that other commands started.
+
+use anyhow::{Result, bail, ensure};
+use futures_util::future::join_all;
+use leakline_proto::v1;
+
+use crate::args::DaemonArgs;
+use crate::daemon::{self, Daemon, refused};
+use crate::terminal::say;
+
+/// A trace, and the daemon that has it.
+pub(super) type Found = (Daemon, v1::Trace);
+
+/// What each daemon answers. One of several that cannot is told of, and left out.
+pub(super) async fn ask_all<T>(
+    args: &DaemonArgs,
+    ask: impl AsyncFn(&mut Daemon) -> Result<T, tonic::Status>,
+) -> Result<Vec<(Daemon, T)>> {
+    let answer = async |(address, daemon): (_, Result<Daemon>)| match daemon {
+        Ok(mut daemon) => (address, ask(&mut daemon).await.map_err(refused).map(|answer| (daemon, answer))),
+        Err(error) => (address, Err(error)),
+    };
+    let mut answers = Vec::new();
+    for (address, answer) in join_all(daemon::all(args).await.into_iter().map(answer)).await {
+        match (answer, args.connect.len()) {
+            (Ok(answer), _) => answers.push(answer),
+            // Another user's private daemon refuses, and one that is ending may not answer.
+            (Err(_), 0) => {}
+            (Err(error), 1) => return Err(error),
+            (Err(error), _) => say(format_args!("{address}: {error:#}")),
+        }
+    }
+    ensure!(
+        args.connect.is_empty() || !answers.is_empty(),
+        "no daemon has answered. `leakline doctor` checks them all"
+    );
+    Ok(answers)
+}
+
+/// The user's traces, over all daemons.
+pub(super) async fn traces(args: &DaemonArgs) -> Result<Vec<Found>> {
+    let lists =
+        ask_all(args, async |daemon| daemon.client.list_traces(v1::ListTracesRequest {}).await).await?;
+    let each = |(daemon, list): (Daemon, tonic::Response<v1::ListTracesResponse>)| {
+        list.into_inner().traces.into_iter().map(move |trace| (daemon.share(), trace))
+    };
+    Ok(lists.into_iter().flat_map(each).collect())
+}
+
+pub(super) async fn running(args: &DaemonArgs) -> Result<Vec<Found>> {
+    Ok(traces(args).await?.into_iter().filter(|(_, trace)| trace.running).collect())
+}
+
+pub(super) fn choose_each(traces: &[Found], wanted: &[String]) -> Result<Vec<Found>> {
+    let mut chosen: Vec<Found> = Vec::new();
+    for wanted in wanted {
+        let found = choose(traces, Some(wanted))?;
+        ensure!(
+            chosen.iter().all(|(_, trace)| trace.id != found.1.id),
+            "{wanted} is given twice. Leave one out"
+        );
+        chosen.push(found);
+    }
+    Ok(chosen)
+}
+
+/// The trace with this id or PID; or else the only one.
+pub(super) fn choose(traces: &[Found], wanted: Option<&str>) -> Result<Found> {
+    let line =
+        |(_, trace): &Found| format!("\n  {}  pid {}  {}", trace.id, trace.pid, trace.command.join(" "));
+    let listing: String = traces.iter().map(line).collect();
+    let fits = |(_, trace): &&Found| {
+        wanted.is_none_or(|wanted| trace.id == wanted || trace.pid.to_string() == wanted)
+    };
+    match traces.iter().filter(fits).collect::<Vec<_>>()[..] {
+        [(daemon, trace)] => Ok((daemon.share(), trace.clone())),
+        [] if traces.is_empty() => {
+            bail!("no trace of yours is running. Start one with `leakline attach PID` or `leakline run`")
+        }
+        [] => bail!(
+            "no trace here has the id or PID {}. Choose one of these:{listing}",
+            wanted.unwrap_or_default()
+        ),
+        _ => bail!("there are several traces. Name one by its id (`mark` takes --trace):{listing}"),
+    }
+}

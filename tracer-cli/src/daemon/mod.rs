@@ -1,0 +1,210 @@
+//! Finds a daemon, or starts a private one.
+
+pub(crate) mod hosts;
+mod remote;
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use hyper_util::rt::TokioIo;
+use leakline_proto::address::{self, Address};
+use leakline_proto::v1::tracer_client::TracerClient;
+use rustix::process::geteuid;
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::args::DaemonArgs;
+use crate::terminal::say;
+pub(crate) use hosts::add_hosts;
+use remote::Bearer;
+
+/// Starts the socket names of private daemons, by which `mark` and `detach` find them.
+const PRIVATE: &str = "leakline/daemon/";
+/// How long a daemon may take to answer a request. One that is stopped must not hold up a job.
+const ANSWER: Duration = Duration::from_secs(60);
+/// How long a private daemon may take to end.
+const FAREWELL: Duration = Duration::from_secs(10);
+
+pub(crate) type Client = TracerClient<InterceptedService<Channel, Bearer>>;
+
+/// Whether sudo may ask for a password. `run` does well enough without.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sudo {
+    Asking,
+    Silently,
+}
+
+/// A connection, and the daemon itself if it is private. That ends when this is dropped.
+pub(crate) struct Daemon {
+    pub(crate) client: Client,
+    pub(crate) address: Address,
+    private: Option<Child>,
+}
+
+/// A socket name that nobody can take first.
+pub(crate) fn unique_address(prefix: &str) -> Address {
+    Address::Abstract(format!("{prefix}{:016x}", RandomState::new().hash_one(std::process::id())))
+}
+
+/// The daemon's own words, without gRPC's wrapping.
+pub(crate) fn refused(status: tonic::Status) -> anyhow::Error {
+    match std::error::Error::source(&status) {
+        Some(_) => anyhow!(
+            "the daemon stopped answering. See its log and the network; a private one logs more with -v"
+        ),
+        None => anyhow!("{}", status.message()),
+    }
+}
+
+async fn connect(address: &Address) -> io::Result<Client> {
+    let stream = std::os::unix::net::UnixStream::connect_addr(&address.socket()?)?;
+    stream.set_nonblocking(true)?;
+    let stream = UnixStream::from_std(stream)?;
+    if ![0, geteuid().as_raw()].contains(&stream.peer_cred()?.uid()) {
+        return Err(io::Error::other("it belongs to another user"));
+    }
+    let mut stream = Some(TokioIo::new(stream));
+    let connector = tower::service_fn(move |_| {
+        std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
+    });
+    let channel =
+        Endpoint::from_static("http://localhost").timeout(ANSWER).connect_with_connector(connector).await;
+    Ok(TracerClient::with_interceptor(channel.map_err(io::Error::other)?, Bearer::default()))
+}
+
+/// Every daemon that may have a trace of this user's: those that were chosen, or else this machine's.
+pub(crate) async fn all(args: &DaemonArgs) -> Vec<(Address, Result<Daemon>)> {
+    if !args.connect.is_empty() {
+        let reach = async |address: &Address| (address.clone(), Daemon::at(address, args).await);
+        return futures_util::future::join_all(args.connect.iter().map(reach)).await;
+    }
+    let sockets = String::from_utf8_lossy(&std::fs::read("/proc/net/unix").unwrap_or_default()).into_owned();
+    let mut names: Vec<&str> =
+        sockets.lines().filter_map(|line| line.rsplit_once(" @")).map(|(_, name)| name).collect();
+    names.retain(|name| name.starts_with(PRIVATE));
+    names.sort_unstable();
+    names.dedup();
+    let mut daemons = Vec::new();
+    for address in names.into_iter().map(|name| Address::Abstract(name.into())).chain(address::SYSTEM.parse())
+    {
+        if let Ok(daemon) = Daemon::at(&address, args).await {
+            daemons.push((address, Ok(daemon)));
+        }
+    }
+    daemons
+}
+
+impl Daemon {
+    /// One that is running.
+    pub(crate) async fn at(address: &Address, args: &DaemonArgs) -> Result<Self> {
+        let advice = "Start `leaklined --listen` there, or leave out --connect and LEAKLINE_CONNECT";
+        let client = match address {
+            Address::Tcp(host, _) => remote::connect(address, host, args).await?,
+            _ => connect(address)
+                .await
+                .map_err(|error| anyhow!("cannot reach a daemon at {address}: {error}. {advice}"))?,
+        };
+        Ok(Self { client, address: address.clone(), private: None })
+    }
+
+    /// The daemon that was asked for, or else the system's if that runs.
+    pub(crate) async fn running(args: &DaemonArgs) -> Result<Option<Self>> {
+        match &args.connect[..] {
+            [] => Ok(Self::at(&address::SYSTEM.parse()?, args).await.ok()),
+            [address] => Self::at(address, args).await.map(Some),
+            _ => bail!(
+                "a command starts on one machine, so it takes one daemon. For several nodes, use `leakline attach`"
+            ),
+        }
+    }
+
+    /// The same; or else a private one, with root's rights if they can be had.
+    pub(crate) async fn get(args: &DaemonArgs, sudo: Sudo) -> Result<Self> {
+        if let Some(daemon) = Self::running(args).await? {
+            return Ok(daemon);
+        }
+        let (program, address) = (program()?, unique_address(PRIVATE));
+        let elevated = if geteuid().is_root() { None } else { elevated(&program, sudo).await };
+        let mut command = elevated.unwrap_or_else(|| Command::new(&program));
+        command.args(["--private", "--listen", &address.to_string()]).args((0..args.verbose).map(|_| "-v"));
+        // In a group of its own, neither it nor sudo touches the terminal or hears Ctrl-C.
+        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::null()).process_group(0).spawn();
+        let mut child = spawned.with_context(|| format!("cannot start {}", program.display()))?;
+        let deadline = tokio::time::Instant::now() + ANSWER;
+        loop {
+            if let Ok(client) = connect(&address).await {
+                return Ok(Self { client, address, private: Some(child) });
+            }
+            if let Some(status) = child.try_wait()? {
+                bail!(
+                    "{} ended as it started ({status}). Check that it is the same version as leakline",
+                    program.display()
+                );
+            }
+            ensure!(
+                tokio::time::Instant::now() < deadline,
+                "{} did not start listening. Try it with -v",
+                program.display()
+            );
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    }
+
+    /// Connects again, as whoever this process has become.
+    pub(crate) async fn redial(&mut self, args: &DaemonArgs) -> Result<()> {
+        self.client = Self::at(&self.address, args).await?.client;
+        Ok(())
+    }
+
+    /// Another handle on the connection. It does not end a private daemon.
+    pub(crate) fn share(&self) -> Self {
+        Self { client: self.client.clone(), address: self.address.clone(), private: None }
+    }
+
+    pub(crate) fn is_private(&self) -> bool {
+        self.private.is_some()
+    }
+
+    /// Ends a private daemon, and waits for it.
+    pub(crate) async fn close(&mut self) {
+        if let Some(child) = &mut self.private {
+            // Waiting closes its stdin, which is what it ends on.
+            let _ = tokio::time::timeout(FAREWELL, child.wait()).await;
+        }
+    }
+}
+
+/// `leaklined`, beside this program or on the PATH.
+fn program() -> Result<PathBuf> {
+    let beside = std::env::current_exe().ok().and_then(|program| Some(program.parent()?.to_owned()));
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    // It is about to run as root, so the working directory is not searched.
+    let folders =
+        beside.into_iter().chain(std::env::split_paths(&path).filter(|folder| folder.is_absolute()));
+    let found = folders.map(|folder| folder.join("leaklined")).find(|program| program.is_file());
+    found.context("cannot find leaklined beside leakline or on the PATH. Install both programs")
+}
+
+/// A command that runs the daemon through sudo, if that is allowed.
+async fn elevated(program: &PathBuf, how: Sudo) -> Option<Command> {
+    let sudo = || {
+        let mut command = Command::new("sudo");
+        command.args(["-n", "--"]).arg(program);
+        command
+    };
+    let allowed =
+        || sudo().arg("--version").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status();
+    if !allowed().await.ok()?.success() {
+        std::fs::File::open("/dev/tty").ok().filter(|_| how == Sudo::Asking)?;
+        say("probes need root, so the daemon alone is started through sudo");
+        Command::new("sudo").arg("-v").status().await.ok()?;
+        allowed().await.ok().filter(|status| status.success())?;
+    }
+    Some(sudo())
+}

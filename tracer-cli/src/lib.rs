@@ -1,0 +1,82 @@
+//! `leakline`: the unprivileged side. It asks a daemon for a trace, records it and reports on it.
+
+#![forbid(unsafe_code)]
+
+mod args;
+mod commands;
+mod daemon;
+mod feed;
+mod files;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
+mod interrupts;
+mod nodes;
+mod recorder;
+mod replay;
+mod sampler;
+mod screen;
+mod session;
+mod settings;
+mod sudo;
+mod terminal;
+mod views;
+mod vigil;
+mod watchdog;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use args::{Args, Command, DaemonArgs, Served};
+
+/// The status for wrong usage, or a failure of leakline itself.
+const FAILED: u8 = 2;
+
+/// Runs the command line.
+pub fn main() -> ExitCode {
+    ExitCode::from(dispatch(Args::parse()).unwrap_or_else(|error| {
+        terminal::say(format_args!("error: {error:#}"));
+        FAILED
+    }))
+}
+
+fn dispatch(Args { command, mut daemon }: Args) -> anyhow::Result<u8> {
+    match command {
+        Command::Report(report) => commands::report::report(&report),
+        Command::Diff(diff) => commands::diff::diff(&diff),
+        Command::Certs(certs) => commands::certs::certs(&certs),
+        Command::Completions { shell } => commands::manual::completions(shell),
+        Command::Man { folder } => commands::manual::pages(&folder),
+        Command::Launch { gate, command } => Ok(commands::run::launch(&gate, &command)),
+        Command::DemoTrainer => Ok(commands::demo_trainer::train()),
+        Command::Served(command) => {
+            daemon::add_hosts(&mut daemon)?;
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let status = runtime.block_on(serve(command, &daemon));
+            // A name that is still being looked up is not waited for.
+            runtime.shutdown_background();
+            status
+        }
+    }
+}
+
+async fn serve(command: Served, daemon: &DaemonArgs) -> anyhow::Result<u8> {
+    match command {
+        Served::Attach(attach) => commands::attach::attach(daemon, &attach).await,
+        Served::Run(run) => commands::run::run(daemon, &run).await,
+        Served::Check(check) => commands::check::check(daemon, *check).await,
+        Served::Top(top) => commands::top::top(daemon, *top).await,
+        Served::Snapshot { pid, format } => commands::snapshot::snapshot(daemon, pid, format).await,
+        Served::Follow(follow) => commands::rejoin::follow(daemon, &follow).await,
+        Served::Fetch(fetch) => commands::rejoin::fetch(daemon, &fetch).await,
+        Served::Mark { label, if_traced: true, .. } => {
+            commands::control::mark_for_parent(daemon, label).await
+        }
+        Served::Mark { label, trace, .. } => commands::control::mark(daemon, trace.as_deref(), label).await,
+        Served::Detach { traces } => commands::control::detach(daemon, &traces).await,
+        Served::Ps { format } => commands::ps::ps(daemon, format).await,
+        Served::Traces { format } => commands::ps::traces(daemon, format).await,
+        Served::Doctor { pid } => commands::doctor::doctor(daemon, pid).await,
+        Served::Demo { output } => commands::demo::demo(daemon, output).await,
+    }
+}

@@ -1,0 +1,42 @@
+//! Finds the user who called sudo, and the environment that sudo took from them.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use procfs::process::Process;
+use tracer_host::account::Account;
+use tracer_host::process::{lineage, stat};
+
+pub(crate) type Environment = BTreeMap<OsString, OsString>;
+
+/// What sudo sets for root.
+const REPLACED: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "MAIL"];
+
+/// The user, if this is root by way of sudo.
+pub(crate) fn invoker() -> Option<Account> {
+    let uid = std::env::var("SUDO_UID").ok().filter(|_| rustix::process::geteuid().is_root())?;
+    let with_group = std::env::var("SUDO_GID").ok().and_then(|gid| Account::find(&format!("{uid}:{gid}")));
+    with_group.or_else(|| Account::find(&uid)).filter(|account| account.uid != 0)
+}
+
+/// The environment with which sudo itself was started. Only root can read it.
+fn before_sudo() -> Option<Environment> {
+    let is_sudo = |&pid: &u32| stat(pid).is_some_and(|stat| stat.comm == "sudo");
+    let pid = lineage(std::process::id()).find(is_sudo)?;
+    Some(Process::new(pid as i32).ok()?.environ().ok()?.into_iter().collect())
+}
+
+/// The user's own environment, with their PATH and so their Python, and whatever was set through sudo.
+pub(crate) fn environment(user: &Account) -> Environment {
+    let before = before_sudo().unwrap_or_default();
+    let is_roots =
+        |name: &OsString| REPLACED.iter().any(|replaced| name == replaced) && before.contains_key(name);
+    let mut environment: Environment = std::env::vars_os().filter(|(name, _)| !is_roots(name)).collect();
+    environment.retain(|name, _| !name.as_encoded_bytes().starts_with(b"SUDO_"));
+    if let Some((name, home)) = &user.login {
+        let own = [("HOME", home.as_os_str()), ("USER", name.as_ref()), ("LOGNAME", name.as_ref())];
+        let missing = own.into_iter().filter(|(key, _)| !before.contains_key(&OsString::from(key)));
+        environment.extend(missing.map(|(key, value)| (key.into(), value.to_owned())));
+    }
+    before.into_iter().chain(environment).collect()
+}

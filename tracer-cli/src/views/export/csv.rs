@@ -1,0 +1,57 @@
+//! A row for each site in each epoch in which it changed.
+
+use anyhow::Result;
+use tracer_core::blame::file_name;
+
+use crate::terminal::plain;
+use crate::views::sheet::{Sheet, frameless};
+
+const COLUMNS: [&str; 12] = [
+    "node",
+    "epoch",
+    "label",
+    "seconds",
+    "host_bytes",
+    "measure",
+    "bytes",
+    "verdict",
+    "file",
+    "line",
+    "function",
+    "module",
+];
+
+/// Text from the job. A spreadsheet would run it if it began like a formula.
+fn text(text: &str) -> String {
+    let text = plain(text);
+    if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
+}
+
+pub(crate) fn render(sheets: &[Sheet]) -> Result<Vec<u8>> {
+    // With every text in quotes, a reader that splits at `;` finds no cell inside one.
+    let mut out = csv::WriterBuilder::new()
+        .has_headers(false)
+        .quote_style(csv::QuoteStyle::NonNumeric)
+        .from_writer(Vec::new());
+    out.write_record(COLUMNS)?;
+    for Sheet { node, timeline, picture } in sheets {
+        let node = text(node.as_deref().unwrap_or(&timeline.snapshot().host));
+        let rows = picture
+            .rows
+            .iter()
+            .flat_map(|row| row.changes.iter().map(move |&(epoch, bytes)| (epoch, bytes, row)));
+        let mut rows: Vec<_> = rows.collect();
+        rows.sort_by_key(|&(epoch, ..)| epoch);
+        for (epoch, bytes, row) in rows {
+            let (epoch, site) = (&picture.epochs[epoch], timeline.site(row.stack));
+            let function = site.map_or(Some(frameless(row.stack)), |site| site.function.as_deref());
+            out.serialize((
+                (&node, epoch.index, text(&epoch.label), format!("{:.3}", epoch.seconds), epoch.host_bytes),
+                (row.measure.name(), bytes, row.finding.map(|(_, verdict)| verdict.name())),
+                (site.and_then(|site| site.file.as_deref().map(text)), site.and_then(|site| site.line)),
+                (function.map(text), site.and_then(|site| site.module.as_deref()).map(file_name).map(text)),
+            ))?;
+        }
+    }
+    Ok(out.into_inner()?)
+}

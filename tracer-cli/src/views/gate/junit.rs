@@ -1,0 +1,92 @@
+//! JUnit XML: one test for the check as a whole, and one for each finding that it weighed.
+//!
+//! It keeps to the schema of Jenkins, the strictest reader, which quick-junit does not.
+
+use std::io;
+
+use quick_xml::Writer;
+use quick_xml::events::{BytesDecl, BytesText, Event};
+use tracer_core::gate::Outcome;
+
+use super::{Checked, kind, place, standing};
+use crate::terminal::plain;
+use crate::views::text::{self, words::job_name};
+
+const FAILURE: &str = "failure";
+const ERROR: &str = "error";
+
+struct Case {
+    name: String,
+    /// The element that says what went wrong.
+    trouble: Option<&'static str>,
+    message: String,
+    details: String,
+}
+
+/// XML has no way to write some characters.
+fn legal(text: &str) -> String {
+    text.lines().map(plain).collect::<Vec<_>>().join("\n").replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}")
+}
+
+impl Case {
+    fn write(&self, xml: &mut Writer<Vec<u8>>, class: &str) -> io::Result<()> {
+        let [name, class, message, details] = [&self.name, class, &self.message, &self.details].map(legal);
+        let case = xml.create_element("testcase").with_attributes([("name", &*name), ("classname", &class)]);
+        let inner = |xml: &mut Writer<Vec<u8>>| match self.trouble {
+            Some(tag) => xml
+                .create_element(tag)
+                .with_attribute(("message", &*message))
+                .write_text_content(BytesText::new(&details))
+                .map(drop),
+            None => xml
+                .create_element("system-out")
+                .write_text_content(BytesText::new(&format!("{message}\n{details}")))
+                .map(drop),
+        };
+        case.write_inner_content(inner).map(drop)
+    }
+}
+
+fn cases(checked: &Checked<'_>) -> Vec<Case> {
+    let trouble = match checked.gate.outcome {
+        Outcome::Passed => None,
+        Outcome::Failed => Some(FAILURE),
+        Outcome::Inconclusive | Outcome::CommandFailed | Outcome::Error => Some(ERROR),
+    };
+    let details = [checked.reasons(), vec![text::render(checked.report, false)]].concat().join("\n");
+    let whole =
+        Case { name: "memory stays within the gate".into(), trouble, message: checked.headline().1, details };
+    let findings = checked.weighed().into_iter().map(|(finding, ruling)| Case {
+        name: format!("{} at {}", kind(finding), place(finding)),
+        trouble: ruling.status.fails().then_some(FAILURE),
+        message: format!("{}: {}", checked.size(finding), standing(ruling)),
+        details: checked.details(finding),
+    });
+    [whole].into_iter().chain(findings).collect()
+}
+
+pub(crate) fn junit(checked: &Checked<'_>) -> String {
+    let (cases, job) = (cases(checked), &checked.report.job);
+    let [failures, errors] =
+        [FAILURE, ERROR].map(|tag| cases.iter().filter(|it| it.trouble == Some(tag)).count().to_string());
+    let (tests, time) = (cases.len().to_string(), format!("{:.3}", job.seconds));
+    let totals = [
+        ("name", "leakline"),
+        ("tests", &tests),
+        ("failures", &failures),
+        ("errors", &errors),
+        ("time", &time),
+    ];
+    let mut xml = Writer::new_with_indent(Vec::new(), b' ', 2);
+    // Writing to memory cannot fail.
+    let _ = xml.write_event(Event::Decl(BytesDecl::new("1.0", Some("UTF-8"), None)));
+    let _ = xml.create_element("testsuites").with_attributes(totals).write_inner_content(|xml| {
+        let suite = xml.create_element("testsuite").with_attributes(totals);
+        suite
+            .write_inner_content(|xml| {
+                cases.iter().try_for_each(|case| case.write(xml, job_name(&job.command)))
+            })
+            .map(drop)
+    });
+    String::from_utf8_lossy(&xml.into_inner()).into_owned() + "\n"
+}

@@ -1,0 +1,136 @@
+//! Shows what the gate has decided, to people and to CI systems.
+
+mod junit;
+mod markdown;
+mod sarif;
+
+use std::path::Path;
+
+use serde::Serialize;
+use tracer_core::gate::{Decision, Outcome, Ruling, Status};
+use tracer_core::report::{Finding, Report, Verdict};
+use tracer_core::units::{bytes, plural};
+
+use super::text::words::{amount, unit};
+use super::text::{self, finding, wrap};
+use super::{frames, jsonl};
+use crate::args::Format;
+use crate::terminal::plain;
+pub(crate) use {junit::junit, markdown::markdown, sarif::sarif};
+
+/// A report with the decision on it. Its JSON is a public interface.
+#[derive(Serialize)]
+pub(crate) struct Checked<'a> {
+    #[serde(flatten)]
+    pub(crate) report: &'a Report,
+    pub(crate) gate: &'a Decision,
+    /// Where the user's sources are.
+    #[serde(skip)]
+    pub(crate) checkout: &'a Path,
+}
+
+impl Checked<'_> {
+    /// The findings that the gate had to weigh, those that fail it first.
+    fn weighed(&self) -> Vec<(&Finding, &Ruling)> {
+        let mut weighed: Vec<_> = self.report.findings.iter().zip(&self.gate.rulings).collect();
+        weighed.retain(|(_, ruling)| ruling.status != Status::Harmless);
+        weighed.sort_by_key(|(_, ruling)| !ruling.status.fails());
+        weighed
+    }
+
+    /// One word, and the reason for it.
+    fn headline(&self) -> (&'static str, String) {
+        let weighed = self.weighed();
+        let count = |wanted: fn(Status) -> bool| {
+            weighed.iter().filter(|(_, ruling)| wanted(ruling.status)).count() as u64
+        };
+        match (self.gate.outcome, count(Status::fails), count(|_| true)) {
+            (Outcome::Passed, _, 0) => {
+                let least = amount(self.report, self.report.detection_limit.unwrap_or(0));
+                ("PASSED", format!("no harmful growth of {least} per {} or more", unit(self.report)))
+            }
+            (Outcome::Passed, _, excused) => ("PASSED", format!("{} accepted", plural(excused, "finding"))),
+            (Outcome::Failed, 0, _) => ("FAILED", "memory went beyond its limit".into()),
+            (Outcome::Failed, failing, _) => {
+                ("FAILED", format!("{} beyond the gate", plural(failing, "finding")))
+            }
+            (Outcome::Inconclusive, ..) => ("UNDECIDED", "too little evidence to pass or fail".into()),
+            (Outcome::CommandFailed, ..) => ("COMMAND FAILED", "so its memory is not vouched for".into()),
+            (Outcome::Error, ..) => ("ERROR", "the check could not be made".into()),
+        }
+    }
+
+    /// Sentences that go with the headline.
+    fn reasons(&self) -> Vec<String> {
+        let unused = self
+            .gate
+            .unused_suppressions
+            .iter()
+            .map(|rule| format!("The suppression {rule} matched nothing."));
+        self.gate.breaches.iter().chain(&self.gate.gaps).cloned().chain(unused).collect()
+    }
+
+    /// How much a finding grows.
+    fn size(&self, finding: &Finding) -> String {
+        let memory = text::words::memory_name(finding.memory);
+        match finding.bytes_per_epoch {
+            0 => format!("{} of {memory} at the peak", bytes(finding.bytes)),
+            rate => format!("{} of {memory} per {}", amount(self.report, rate), unit(self.report)),
+        }
+    }
+
+    /// All about a finding, in plain lines.
+    fn details(&self, finding: &Finding) -> String {
+        let rows = finding::location(finding, false)
+            .into_iter()
+            .map(|(name, text)| format!("{name} {}", text.trim()));
+        let lines =
+            [finding::summary(self.report, finding)].into_iter().chain(rows).chain([finding.advice.into()]);
+        lines.map(|line| plain(line.trim())).collect::<Vec<_>>().join("\n")
+    }
+}
+
+fn kind(finding: &Finding) -> String {
+    if finding.verdict == Verdict::Inconclusive {
+        "growth".into()
+    } else {
+        finding.verdict.name().replace('_', "-")
+    }
+}
+
+fn place(finding: &Finding) -> String {
+    plain(&finding.site.as_ref().map_or("no known line".into(), frames::describe))
+}
+
+fn standing(ruling: &Ruling) -> String {
+    match ruling.status {
+        Status::New => "fails".into(),
+        Status::Worse => {
+            format!("fails: {:.1} times the baseline", ruling.baseline_ratio.unwrap_or_default())
+        }
+        Status::Known => "in the baseline".into(),
+        Status::Suppressed => format!("suppressed by {}", ruling.suppression.as_deref().unwrap_or_default()),
+        Status::Tolerated => "within the limit".into(),
+        Status::Unsettled => "not settled".into(),
+        Status::Harmless => "harmless".into(),
+    }
+}
+
+/// The report, and the decision last, where a log is read first.
+pub(crate) fn render(checked: &Checked<'_>, format: Format) -> String {
+    match format {
+        Format::Json => return super::json(checked),
+        Format::Jsonl => return jsonl::typed(&jsonl::Line::Checked(checked)),
+        Format::Text => {}
+    }
+    let (word, reason) = checked.headline();
+    let mut lines = vec![String::new(), format!("{word}  {reason}")];
+    let mut reasons = checked.reasons();
+    reasons.retain(|reason| !checked.report.doubts.contains(reason));
+    lines.extend(reasons.iter().flat_map(|reason| wrap("  ", reason)));
+    for (finding, ruling) in checked.weighed() {
+        let (kind, size) = (kind(finding), checked.size(finding));
+        lines.extend(wrap("  - ", &format!("{kind} at {}, {size}: {}", place(finding), standing(ruling))));
+    }
+    text::render(checked.report, false) + &lines.iter().map(|line| plain(line) + "\n").collect::<String>()
+}

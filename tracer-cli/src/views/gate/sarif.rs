@@ -1,0 +1,99 @@
+//! SARIF 2.1.0, from which code hosts annotate the leaking line.
+
+use std::path::{Component, Path, PathBuf};
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use tracer_core::blame::Rank;
+use tracer_core::gate::{Outcome, Ruling, Status, fingerprint};
+use tracer_core::report::{Finding, FrameView, Verdict};
+
+use super::{Checked, standing};
+
+const IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+const LIMIT: &str = "limit";
+const RULES: [(Verdict, &str); 5] = [
+    (Verdict::Leak, "Live allocations keep growing"),
+    (Verdict::Peak, "Memory piles up within each epoch"),
+    (Verdict::CopyOnWrite, "Forked workers copy their parent's pages"),
+    (Verdict::Fragmentation, "The allocator's footprint grows"),
+    (Verdict::Inconclusive, "Memory rose, and has not settled"),
+];
+
+/// A frame's file from the top of the checkout. If the job ran from another, the longest ending that is in this one.
+fn in_checkout(frame: &FrameView, checkout: &Path) -> Option<PathBuf> {
+    let file = Path::new(frame.file.as_deref().filter(|_| frame.rank == Rank::User)?);
+    let file = file.canonicalize().unwrap_or(file.into());
+    let names: Vec<_> =
+        file.components().rev().take_while(|part| matches!(part, Component::Normal(_))).collect();
+    let mut endings = (1..=names.len()).rev().map(|length| names[..length].iter().rev().collect::<PathBuf>());
+    file.strip_prefix(checkout)
+        .ok()
+        .map(Path::to_owned)
+        .or_else(|| endings.find(|it| checkout.join(it).is_file()))
+}
+
+fn physical(frame: &FrameView, checkout: &Path) -> Option<Value> {
+    let uri = |path: &Path| utf8_percent_encode(&path.to_string_lossy(), IN_PATHS).to_string();
+    let artifact = match (in_checkout(frame, checkout), Path::new(frame.file.as_deref()?)) {
+        (Some(path), _) => json!({"uri": uri(&path), "uriBaseId": "%SRCROOT%"}),
+        (None, path) if path.is_absolute() => json!({"uri": format!("file://{}", uri(path))}),
+        (None, path) => json!({"uri": uri(path)}),
+    };
+    let line = frame.line.filter(|&line| line > 0)?;
+    Some(json!({"physicalLocation": {"artifactLocation": artifact, "region": {"startLine": line}}}))
+}
+
+fn result(checked: &Checked<'_>, finding: &Finding, ruling: &Ruling) -> Value {
+    // Only a line of the checkout can be annotated, so a caller may have to stand for the site.
+    let mut outward = finding.stack.iter().skip(finding.site_index.unwrap_or(usize::MAX));
+    let frame =
+        outward.find(|frame| in_checkout(frame, checked.checkout).is_some()).or(finding.site.as_ref());
+    let comparison =
+        if ruling.status == Status::Worse { format!(" ({})", standing(ruling)) } else { String::new() };
+    json!({
+        "ruleId": finding.verdict.name(),
+        "level": if ruling.status.fails() { "error" } else { "warning" },
+        "message": {"text": format!("{}{comparison}.\n{}", checked.size(finding), checked.details(finding))},
+        "locations": Vec::from_iter(frame.and_then(|frame| physical(frame, checked.checkout))),
+        "partialFingerprints": {"leaklineSite/v1": hex::encode(Sha256::digest(fingerprint(finding)))},
+    })
+}
+
+pub(crate) fn sarif(checked: &Checked<'_>) -> String {
+    let (gate, weighed) = (checked.gate, checked.weighed());
+    let open =
+        weighed.iter().filter(|(_, ruling)| ruling.status.fails() || ruling.status == Status::Unsettled);
+    let mut results: Vec<_> = open.map(|(finding, ruling)| result(checked, finding, ruling)).collect();
+    if !weighed.iter().any(|(_, ruling)| ruling.status.fails()) {
+        let highest = checked.report.epochs.iter().max_by_key(|epoch| epoch.peak_bytes);
+        let site = highest.and_then(|epoch| physical(&epoch.peak_sites.first()?.site, checked.checkout));
+        let breach = |text| json!({"ruleId": LIMIT, "level": "error", "message": {"text": text}, "locations": site.as_slice()});
+        results.extend(gate.breaches.iter().map(breach));
+    }
+    // Code hosts refuse a whole file for one result without a place, so those are told of beside the results.
+    let placeless = results.extract_if(.., |result| result["locations"] == json!([]));
+    let gaps = gate.gaps.iter().map(|gap| json!({"text": gap}));
+    let notices = placeless.map(|result| result["message"].clone()).chain(gaps);
+    let notices: Vec<_> = notices.map(|message| json!({"level": "error", "message": message})).collect();
+    let rules = RULES
+        .map(|(verdict, text)| (verdict.name(), text))
+        .into_iter()
+        .chain([(LIMIT, "Memory went beyond its limit")]);
+    let rules: Vec<_> =
+        rules.map(|(id, text)| json!({"id": id, "shortDescription": {"text": text}})).collect();
+    let log = json!({
+        "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
+        "version": "2.1.0",
+        "runs": [{
+            "tool": {"driver": {"name": "leakline", "version": env!("CARGO_PKG_VERSION"), "rules": rules}},
+            "invocations": [{
+                "executionSuccessful": matches!(gate.outcome, Outcome::Passed | Outcome::Failed),
+                "toolExecutionNotifications": notices,
+            }],
+            "results": results,
+        }],
+    });
+    format!("{log:#}\n")
+}

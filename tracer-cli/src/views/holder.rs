@@ -1,0 +1,117 @@
+//! Holders and other variables in a few words.
+
+use tracer_core::blame::file_name;
+use tracer_core::model::{Root, Variable};
+use tracer_core::report::{Finding, HolderView};
+use tracer_core::units::{count, plural};
+
+/// The labels of its rows.
+pub(super) const HELD: &str = "held by";
+pub(super) const OBJECTS: &str = "objects";
+
+/// A holder with less than this share of the blocks is not the whole answer.
+const MOST: f64 = 0.7;
+
+/// `+398`, or `+0.5` where a decimal adds something.
+fn rate(per_epoch: f64) -> String {
+    let sign = if per_epoch < 0.0 { "-" } else { "+" };
+    match per_epoch.abs() {
+        size @ ..9.95 if (size - size.round()).abs() >= 0.05 => format!("{sign}{size:.1}"),
+        size => format!("{sign}{}", count(size.round() as u64)),
+    }
+}
+
+/// `total (Tensor), a local of train() at train.py:61, through an autograd graph of 3,200 nodes`.
+pub(super) fn describe(variable: &Variable, items_per_epoch: Option<f64>) -> String {
+    let mut facts = Vec::from_iter(
+        variable.type_name.as_deref().map(|name| name.rsplit('.').next().unwrap_or(name).to_owned()),
+    );
+    facts.extend(variable.items.map(|items| plural(items, "item")));
+    facts.extend(items_per_epoch.map(|per_epoch| format!("{} per epoch", rate(per_epoch))));
+    let facts = if facts.is_empty() { String::new() } else { format!(" ({})", facts.join(", ")) };
+    let place = match (&variable.scope, &variable.module) {
+        (Some(scope), _) => {
+            let relation = if variable.path.contains(['.', '[']) { "from a" } else { "a" };
+            format!(", {relation} local of {}() at {}:{}", scope.function, file_name(&scope.file), scope.line)
+        }
+        (_, Some(module)) => format!(", a global of {module}"),
+        _ if variable.root == Root::Thread => ", from its stack".into(),
+        _ => String::new(),
+    };
+    let graph = match variable.graph_nodes {
+        0 => String::new(),
+        nodes if variable.items.is_some() => {
+            format!(", through autograd graphs of {}", plural(nodes, "node"))
+        }
+        nodes => format!(", through an autograd graph of {}", plural(nodes, "node")),
+    };
+    format!("{}{facts}{place}{graph}", variable.path)
+}
+
+pub(super) fn is_same(one: &Finding, other: &Finding) -> bool {
+    let name = |holder: &HolderView| {
+        (
+            holder.pid,
+            holder.variable.path.clone(),
+            holder.variable.scope.as_ref().map(|scope| scope.function.clone()),
+        )
+    };
+    one.holder
+        .as_ref()
+        .zip(other.holder.as_ref())
+        .is_some_and(|(a, b)| name(a) == name(b) && a.types.is_empty() == b.types.is_empty())
+}
+
+/// Labelled rows that say what keeps a finding's memory.
+pub(super) fn rows(finding: &Finding) -> Vec<(&'static str, String)> {
+    let Some(holder) = &finding.holder else {
+        let lead = if finding.lost { "" } else { "unknown: " };
+        return Vec::from_iter(finding.holder_reason.iter().map(|reason| (HELD, format!("{lead}{reason}"))));
+    };
+    let share = holder.blocks_held as f64 / holder.blocks_sought.max(1) as f64;
+    let share = if share < MOST {
+        format!("; it was seen to have {:.0}% of this line's blocks", 100.0 * share)
+    } else {
+        String::new()
+    };
+    let mut rows = vec![(HELD, describe(&holder.variable, holder.items_per_epoch) + &share)];
+    let types = holder
+        .types
+        .iter()
+        .map(|kind| format!("{} {}", kind.per_epoch.map_or(count(kind.count), rate), kind.name));
+    let unit = if holder.items_per_epoch.is_some() { "per epoch" } else { "in all" };
+    rows.extend(
+        (!holder.types.is_empty()).then(|| (OBJECTS, format!("{} {unit}", Vec::from_iter(types).join(", ")))),
+    );
+    rows
+}
+
+#[cfg(test)]
+mod tests {
+    use tracer_core::model::Scope;
+
+    use super::*;
+
+    #[test]
+    fn a_variable_reads_as_its_owner_would_say_it() {
+        let scope = Some(Scope { function: "train".into(), file: "/job/train.py".into(), line: 61 });
+        let total = Variable {
+            path: "total".into(),
+            type_name: Some("Tensor".into()),
+            scope,
+            graph_nodes: 3200,
+            ..Variable::default()
+        };
+        assert_eq!(
+            describe(&total, None),
+            "total (Tensor), a local of train() at train.py:61, through an autograd graph of 3,200 nodes"
+        );
+        let queue = Variable {
+            path: "app.queue".into(),
+            type_name: Some("collections.deque".into()),
+            items: Some(1),
+            ..Variable::default()
+        };
+        assert_eq!(describe(&queue, Some(0.5)), "app.queue (deque, 1 item, +0.5 per epoch)");
+    }
+}

@@ -1,0 +1,98 @@
+//! The report as one page that needs nothing else. Its script only zooms, searches and switches.
+
+mod answer;
+mod curve;
+mod flame;
+mod plot;
+mod tables;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
+use sha2::{Digest, Sha256};
+use tracer_core::growth::Measure;
+use tracer_core::report::Report;
+
+use super::sheet::Sheet;
+use super::text::{self, headline};
+use crate::terminal::clipped;
+
+const STYLE: &str = include_str!("page.css");
+const SCRIPT: &str = include_str!("page.js");
+const MAX_TEXT: usize = 600;
+/// Machines that get charts and tables. The verdict and the flame graph cover all.
+const MAX_NODES: usize = 8;
+
+/// Text that may come from the job: escaped, without control characters, and of a bounded length.
+struct Text<T>(T);
+
+impl<T: AsRef<str>> Render for Text<T> {
+    fn render_to(&self, page: &mut String) {
+        clipped(self.0.as_ref(), MAX_TEXT).render_to(page);
+    }
+}
+
+/// One of leakline's own sentences, in which backticks mark code.
+fn prose(sentence: &str) -> Markup {
+    let sentence = clipped(sentence, MAX_TEXT);
+    html! {
+        @for (index, part) in sentence.split('`').enumerate() {
+            @if index % 2 == 1 { code { (part) } } @else { (part) }
+        }
+    }
+}
+
+fn section(id: &str, title: &str, body: Markup) -> Markup {
+    html! { @if !body.0.is_empty() { section id=(id) { h2 { (title) } (body) } } }
+}
+
+pub(crate) fn render(report: &Report, sheets: &[Sheet], measure: Measure, whole: bool) -> String {
+    // Those with findings come first.
+    let mut shown: Vec<_> = sheets.iter().collect();
+    shown.sort_by_key(|sheet| sheet.picture.rows.first().is_none_or(|row| row.finding.is_none()));
+    shown.truncate(MAX_NODES);
+    let each = |view: fn(&Report, &Sheet) -> Markup| {
+        html! {
+            @for (sheet, body) in shown.iter().map(|sheet| (sheet, view(report, sheet))).filter(|it| !it.1.0.is_empty()) {
+                @if let Some(node) = &sheet.node { h3 { (Text(node)) } }
+                (body)
+            }
+        }
+    };
+    let mut notes = text::footer(report);
+    notes.extend(
+        (sheets.len() > MAX_NODES).then(|| format!("Only {MAX_NODES} of the nodes have charts and tables.")),
+    );
+    let policy = format!(
+        "default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'sha256-{}'",
+        STANDARD.encode(Sha256::digest(SCRIPT))
+    );
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta http-equiv="Content-Security-Policy" content=(policy);
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                link rel="icon" href="data:,";
+                title { (Text(headline::verdict(report))) }
+                style { (PreEscaped(STYLE)) }
+            }
+            body {
+                main {
+                    (answer::verdict(report))
+                    (answer::findings(report))
+                    (section("memory", "Memory over time", each(curve::host)))
+                    (section("devices", "GPU memory", each(curve::devices)))
+                    (section("sites", "Growth by site", each(tables::sites)))
+                    (section("flame", "Flame graph of growth", flame::graph(report, sheets, measure, whole)))
+                    (section("processes", "Processes", each(tables::processes)))
+                    (section("notes", "About this trace", html! { ul { @for note in &notes { li { (prose(note)) } } } }))
+                }
+                div #tip role="tooltip" hidden {}
+                script { (PreEscaped(SCRIPT)) }
+            }
+        }
+    };
+    page.into_string()
+}

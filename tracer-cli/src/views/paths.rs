@@ -1,0 +1,109 @@
+//! The call paths of a flame graph, with or without the frames of the interpreter and the frameworks.
+
+use rustc_hash::FxHashMap;
+use tracer_core::blame::Rank;
+use tracer_core::growth::Measure;
+use tracer_core::model::{Frame, FrameId, Language};
+use tracer_core::report::FrameView;
+
+use super::frames;
+use super::sheet::{Sheet, frameless};
+use crate::terminal::{clipped, plain};
+
+const MAX_NAME: usize = 160;
+
+/// Whose code a frame is.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Owner {
+    User,
+    Python,
+    Native,
+    /// It stands for a machine, or for a stack that is missing.
+    Nobody,
+}
+
+#[derive(Clone)]
+pub(super) struct Label {
+    /// `validate (train.py:88)`.
+    pub(super) name: String,
+    pub(super) owner: Owner,
+    pub(super) source: Option<String>,
+}
+
+#[derive(Default)]
+pub(super) struct Paths {
+    pub(super) labels: Vec<Label>,
+    /// Each once, outermost frame first, with what it has gained. Those that begin alike are together.
+    pub(super) paths: Vec<(Vec<usize>, i64)>,
+    by_name: FxHashMap<String, usize>,
+}
+
+type Ranked<'a> = (FrameId, &'a Frame, Rank);
+
+/// Keeps the frames that are as telling as the site, and one for what the site has called. They are innermost first.
+fn fold(frames: &mut Vec<Ranked<'_>>) {
+    let kept = frames.iter().map(|frame| frame.2).min().unwrap_or(Rank::Plumbing).max(Rank::Script);
+    let inner = &frames[..frames.iter().position(|frame| frame.2 <= kept).unwrap_or(0)];
+    let is_named = |(_, frame, rank): &&Ranked<'_>| frame.function.is_some() && *rank != Rank::Plumbing;
+    let python = inner.iter().filter(is_named).find(|frame| frame.1.language == Language::Python);
+    let callee = python.or(inner.iter().rfind(is_named)).copied();
+    frames.retain(|frame| frame.2 <= kept);
+    frames.splice(..0, callee);
+}
+
+fn label(frame: &Frame, rank: Rank) -> Label {
+    let view = FrameView::from(frame);
+    let name = clipped(&frames::name(&view), MAX_NAME);
+    let name = match view {
+        FrameView { file: Some(_), line: Some(_), .. } => {
+            format!("{name} ({})", clipped(&frames::place(&view), MAX_NAME))
+        }
+        FrameView { function: Some(_), module, .. } => {
+            format!("{name} ({})", clipped(module.as_deref().unwrap_or("no file"), MAX_NAME))
+        }
+        _ => name,
+    };
+    let owner = match frame.language {
+        _ if rank <= Rank::Script || rank == Rank::Program => Owner::User,
+        Language::Python => Owner::Python,
+        Language::Native => Owner::Native,
+    };
+    Label { name, owner, source: frame.source.as_deref().map(|source| clipped(source, MAX_NAME)) }
+}
+
+impl Paths {
+    pub(super) fn of(sheets: &[Sheet], measure: Measure, whole: bool) -> Self {
+        let mut all = Self::default();
+        let nobody = |name: &str| Label { name: plain(name), owner: Owner::Nobody, source: None };
+        for Sheet { node, timeline, picture } in sheets {
+            let mut known = FxHashMap::default();
+            let root = node.as_deref().map(|node| all.intern(nobody(&format!("(on {node})"))));
+            for &(_, stack, bytes) in picture.stacks.iter().filter(|stack| stack.0 == measure) {
+                let mut frames: Vec<_> = timeline.ranked_frames(stack).collect();
+                if !whole {
+                    fold(&mut frames);
+                }
+                let mut path = Vec::from_iter(root);
+                path.extend(frames.is_empty().then(|| all.intern(nobody(frameless(stack)))));
+                path.extend(frames.into_iter().rev().map(|(id, frame, rank)| {
+                    *known.entry(id).or_insert_with(|| all.intern(label(frame, rank)))
+                }));
+                all.paths.push((path, bytes));
+            }
+        }
+        all.paths.sort_unstable();
+        all.paths.dedup_by(|(path, bytes), (kept, sum)| {
+            *sum = sum.saturating_add(if path == kept { *bytes } else { 0 });
+            path == kept
+        });
+        all
+    }
+
+    fn intern(&mut self, label: Label) -> usize {
+        *self.by_name.entry(label.name.clone()).or_insert_with(|| {
+            self.labels.push(label);
+            self.labels.len() - 1
+        })
+    }
+}

@@ -1,0 +1,57 @@
+//! One machine's trace, ready for drawing, and the words for what it shows.
+
+use tracer_core::growth::Measure;
+use tracer_core::model::StackId;
+use tracer_core::picture::{Picture, Row};
+use tracer_core::report::Report;
+use tracer_core::timeline::Timeline;
+
+use super::frames;
+
+/// A site that changes by less than this is not worth a line on a screen.
+const NOTABLE_BYTES: u64 = 16 << 10;
+
+pub(crate) struct Sheet {
+    /// Its machine, where the job has several.
+    pub(crate) node: Option<String>,
+    pub(crate) timeline: Timeline,
+    pub(crate) picture: Picture,
+}
+
+/// The measure in which the first finding shows.
+pub(crate) fn leading_measure(report: &Report) -> Measure {
+    let measures = report.findings.iter().filter_map(|finding| Measure::of(finding.cause, finding.memory));
+    measures
+        .into_iter()
+        .find(|measure| report.growth.get(measure).is_some_and(|total| total.gained > 0))
+        .unwrap_or(Measure::Host)
+}
+
+pub(super) fn measure_name(measure: Measure) -> &'static str {
+    match measure {
+        Measure::Host => "RAM",
+        Measure::Shared => "shared memory",
+        Measure::Pinned => "pinned memory",
+        Measure::Device => "GPU memory",
+        Measure::Copies => "copied pages",
+        Measure::Holes => "heap holes",
+        Measure::Filling => "written pages",
+        Measure::Peak => "peak RAM",
+        Measure::DevicePeak => "peak GPU memory",
+    }
+}
+
+/// What stands for a stack without frames.
+pub(super) fn frameless(stack: StackId) -> &'static str {
+    if stack == StackId::OLDER { "(memory from before the trace)" } else { "(lines that were not seen)" }
+}
+
+/// `train.py:88 in validate`.
+pub(super) fn site_name(timeline: &Timeline, stack: StackId) -> String {
+    timeline.site(stack).map_or(frameless(stack).into(), |site| frames::describe(&site.into()))
+}
+
+/// The rows that a person would want to see.
+pub(crate) fn notable(picture: &Picture) -> impl Iterator<Item = &Row> {
+    picture.rows.iter().filter(|row| row.finding.is_some() || row.bytes.unsigned_abs() >= NOTABLE_BYTES)
+}

@@ -1,0 +1,55 @@
+//! What a job holds of each GPU, and what it was refused.
+
+use tracer_core::model::{DeviceUse, Gpu, Memory};
+use tracer_core::report::OutOfMemory;
+use tracer_core::units::{bytes, duration};
+
+use crate::views::frames;
+
+const SHOWN_HOLDERS: usize = 3;
+
+pub(in crate::views) fn name(device: Gpu) -> String {
+    device.map_or("the GPU".into(), |index| format!("GPU {index}"))
+}
+
+/// What the job has beyond its frameworks: by NVML, or else since the trace began.
+pub(in crate::views) fn outside(used: &DeviceUse) -> u64 {
+    used.job_bytes.map_or(used.outside_bytes, |all| all.saturating_sub(used.reserved_bytes()))
+}
+
+/// `6.0 GiB in live tensors, 15 GiB cached but free, 300 MiB outside the framework, of 80 GiB`.
+pub(super) fn usage(used: &DeviceUse) -> String {
+    let size = |figure: u64| bytes(figure.min(i64::MAX as u64) as i64);
+    let outside = outside(used);
+    let since = if used.job_bytes.is_some() { "" } else { " since the trace began" };
+    let mut parts = match used.reserved_bytes() {
+        0 => vec![format!("{} taken{since}", size(outside))],
+        _ => vec![
+            format!("{} in live tensors", size(used.live_bytes)),
+            format!("{} cached but free", size(used.cached_bytes)),
+            format!("{} outside the framework{since}", size(outside)),
+        ],
+    };
+    parts.extend(used.capacity_bytes.map(|capacity| format!("of {}", size(capacity))));
+    parts.join(", ")
+}
+
+/// A sentence, and a labelled row for each site that held the memory.
+pub(in crate::views) fn refusal(failure: &OutOfMemory) -> (String, Vec<(&'static str, String)>) {
+    let asked =
+        if failure.bytes == 0 { "memory".into() } else { bytes(failure.bytes.min(i64::MAX as u64) as i64) };
+    let place = match failure.memory {
+        Memory::Pinned => "pinned".into(),
+        _ => format!("on {}", name(failure.device)),
+    };
+    let then = failure.usage.map(|used| format!(" It had {}.", usage(&used))).unwrap_or_default();
+    let (pid, when) = (failure.pid, duration(failure.seconds));
+    let mut rows: Vec<_> = failure.site.iter().map(|site| ("asked at", frames::describe(site))).collect();
+    rows.extend(failure.held_by.iter().take(SHOWN_HOLDERS).enumerate().map(|(rank, held)| {
+        (
+            if rank == 0 { "held by" } else { "" },
+            format!("{}: {}", frames::describe(&held.site), bytes(held.bytes)),
+        )
+    }));
+    (format!("OUT OF MEMORY: after {when}, pid {pid} could not get {asked} {place}.{then}"), rows)
+}

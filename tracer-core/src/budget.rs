@@ -1,0 +1,116 @@
+//! How much time probes may add to a job, and how much they have.
+
+/// Set aside for the tracepoints' own time, which is not measured; but never over half of the budget.
+const TRACEPOINT_SHARE: f64 = 0.008;
+/// The part of the burst that is kept for windows.
+const RESERVE: f64 = 0.2;
+/// Seconds that tensor probes may take before anything is earned.
+const FIRST_LOOK: f64 = 0.02;
+
+/// What the user allows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Allowance {
+    /// Seconds, once.
+    pub burst_seconds: f64,
+    /// A share of the job's running time.
+    pub share: f64,
+}
+
+impl Allowance {
+    /// The shares that can be asked for.
+    pub const SHARES: std::ops::RangeInclusive<f64> = 0.001..=10.0;
+
+    /// The part of its share that is for probes.
+    fn earning(self) -> f64 {
+        (self.share - TRACEPOINT_SHARE).max(self.share / 2.0)
+    }
+}
+
+impl Default for Allowance {
+    fn default() -> Self {
+        Self { burst_seconds: 30.0, share: 0.02 }
+    }
+}
+
+/// An allowance, and what has become of it.
+#[derive(Debug, Default)]
+pub struct Budget {
+    /// `None` for no limit.
+    pub allowance: Option<Allowance>,
+    /// The seconds that probes have added.
+    pub spent: f64,
+    /// The job's running time without them.
+    pub running: f64,
+    /// What had been spent when the epoch began.
+    spent_before: f64,
+}
+
+impl Budget {
+    /// With nothing spent.
+    pub fn new(allowance: Option<Allowance>) -> Self {
+        Self { allowance, ..Self::default() }
+    }
+
+    /// Takes the seconds since the trace began, and the job's CPU time in them.
+    pub fn advance(&mut self, elapsed: f64, cpu: f64) {
+        // Where many threads share the probes' time, it is not all taken from the elapsed.
+        let own = (1.0 - self.spent / cpu).max(0.0);
+        self.running = self.running.max(elapsed.min(cpu) * own);
+    }
+
+    /// The seconds that may still be spent.
+    pub fn credit(&self) -> f64 {
+        self.allowance.map_or(f64::INFINITY, |allowance| {
+            allowance.burst_seconds + allowance.earning() * self.running - self.spent
+        })
+    }
+
+    /// What the probes beneath caching allocators may have cost since the heap's went off, `since` seconds into the
+    /// job's running time: half of what is left, and enough to learn of each allocator.
+    pub fn for_tensors(&self, since: f64) -> f64 {
+        self.allowance.map_or(f64::INFINITY, |allowance| {
+            FIRST_LOOK
+                + (allowance.burst_seconds * RESERVE + allowance.earning() * (self.running - since)) / 2.0
+        })
+    }
+
+    /// Whether heap probes may stay on, if they will cost `more`.
+    pub fn allows_constant_probes(&self, more: f64) -> bool {
+        self.credit() - more > self.allowance.map_or(0.0, |allowance| allowance.burst_seconds * RESERVE)
+    }
+
+    /// Whether it is exceeded by more than the slow removal of probes can explain.
+    pub fn is_overdrawn(&self) -> bool {
+        self.allowance.is_some_and(|allowance| {
+            self.spent > allowance.burst_seconds + allowance.share * self.running + 2.0
+        })
+    }
+
+    /// An epoch has ended. Returns what it cost.
+    pub fn cut(&mut self) -> f64 {
+        self.spent - std::mem::replace(&mut self.spent_before, self.spent)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_idle_job_earns_nothing_and_a_parallel_one_no_more_than_the_clock() {
+        for (cpu, running) in [(0.0, 0.0), (40.0, 40.0), (800.0, 100.0)] {
+            let mut budget = Budget::new(Some(Allowance { burst_seconds: 0.0, share: 0.108 }));
+            budget.advance(100.0, cpu);
+            assert!((budget.credit() - running / 10.0).abs() < 1e-9, "{budget:?}");
+        }
+    }
+
+    #[test]
+    fn time_in_probes_earns_nothing_and_a_fifth_of_the_burst_is_kept() {
+        let mut budget = Budget::new(Some(Allowance::default()));
+        budget.spent = 20.0;
+        budget.advance(20.0, 20.0);
+        assert_eq!(budget.credit(), 10.0);
+        assert_eq!([3.0, 5.0].map(|more| budget.allows_constant_probes(more)), [true, false]);
+    }
+}

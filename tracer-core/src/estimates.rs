@@ -1,0 +1,98 @@
+//! Turns counts of heaps into deltas, for the processes whose heap probes are off.
+
+use std::collections::BTreeMap;
+
+use crate::ledger::merge;
+use crate::model::{Amount, Census, Delta, Pid, Pool, SizeClass, StackId, Tallies};
+
+/// A class's change is held back until it is this large, which keeps a recording small.
+const MIN_CHANGE: u64 = 32 << 10;
+
+/// The stack that is thought to keep most of each class in each process.
+pub type Likely = BTreeMap<(Pid, SizeClass), StackId>;
+
+#[derive(Default)]
+struct Account {
+    program: u64,
+    /// The levels of which the deltas so far have told.
+    levels: Tallies,
+    published: BTreeMap<(StackId, SizeClass), Amount>,
+}
+
+fn delta(pid: Pid, (stack, class): (StackId, SizeClass), amount: Amount) -> Delta {
+    Delta { pid, stack, pool: Pool::Heap, class, amount, sampled: true }
+}
+
+impl Account {
+    fn follow(&mut self, pid: Pid, tallies: &Tallies, likely: &Likely, deltas: &mut Vec<Delta>) {
+        let is_coarse = |tallies: &Tallies| tallies.contains_key(&SizeClass::ANY);
+        if self.levels.is_empty() || is_coarse(&self.levels) != is_coarse(tallies) {
+            self.levels = tallies.clone();
+        }
+        tallies.keys().for_each(|&class| _ = self.levels.entry(class).or_default());
+        for (&class, level) in self.levels.iter_mut().filter(|(class, _)| **class != SizeClass::HOLES) {
+            let now = tallies.get(&class).copied().unwrap_or_default();
+            if now.bytes.abs_diff(level.bytes) >= MIN_CHANGE {
+                let amount =
+                    Amount { bytes: now.bytes - level.bytes, blocks: now.blocks - level.blocks, replaced: 0 };
+                let key = (likely.get(&(pid, class)).copied().unwrap_or(StackId::UNKNOWN), class);
+                *self.published.entry(key).or_default() += amount;
+                *level = now;
+                deltas.push(delta(pid, key, amount));
+            }
+        }
+    }
+}
+
+/// What has been said of each heap.
+#[derive(Default)]
+pub struct Estimates {
+    accounts: BTreeMap<Pid, Account>,
+    /// What the running epoch's ticks have said.
+    ticked: Vec<Delta>,
+}
+
+impl Estimates {
+    /// The deltas of a tick, or of the epoch that ends. A process without a census has ended, and takes
+    /// its memory with it.
+    pub fn deltas(&mut self, censuses: &[Census], likely: &Likely, ends_epoch: bool) -> Vec<Delta> {
+        let (mut before, mut deltas) = (std::mem::take(&mut self.accounts), Vec::new());
+        for &Census { pid, program, ref tallies } in censuses {
+            let known = before.extract_if(pid..=pid, |_, account| account.program == program).next();
+            let mut account = known.map_or(Account { program, ..Account::default() }, |(_, account)| account);
+            tallies.iter().for_each(|tallies| account.follow(pid, tallies, likely, &mut deltas));
+            self.accounts.insert(pid, account);
+        }
+        for (pid, account) in before {
+            deltas.extend(account.published.into_iter().map(|(key, amount)| delta(pid, key, -amount)));
+        }
+        self.ticked = merge(self.ticked.drain(..).chain(deltas.iter().copied()));
+        if ends_epoch { std::mem::take(&mut self.ticked) } else { merge(deltas) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Tally;
+
+    #[test]
+    fn an_epoch_repeats_its_ticks_and_an_ended_process_leaves_nothing() {
+        let mut estimates = Estimates::default();
+        let mut step = |kib: Option<Option<i64>>, ends_epoch| {
+            let tallies = |kib: i64| [(SizeClass(9), Tally { bytes: kib << 10, ..Tally::default() })].into();
+            let census = kib.map(|kib| Census { pid: 1, program: 1, tallies: kib.map(tallies) });
+            let deltas = estimates.deltas(census.as_slice(), &Likely::new(), ends_epoch);
+            deltas.iter().map(|delta| delta.amount.bytes >> 10).sum::<i64>()
+        };
+        let changes = [
+            step(Some(Some(500)), true),
+            step(Some(Some(600)), false),
+            step(Some(None), false),
+            step(Some(Some(620)), true),
+            step(Some(Some(640)), true),
+            step(None, true),
+        ];
+        assert_eq!(changes, [0, 100, 0, 100, 40, -140]);
+    }
+}

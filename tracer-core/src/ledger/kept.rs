@@ -1,0 +1,438 @@
+//! The blocks that were seen to be kept, in a process whose heap probes are on only in windows.
+//!
+//! Their frees may go unwatched, so they are clues to sites and never bytes. A block is believed only
+//! if it was watched for much longer than its stack's other blocks have lived.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::specimens::Live;
+use super::turnover::{Balance, Counts, Turnover};
+use crate::model::{Amount, Delta, Pid, Pool, SizeClass, StackId};
+
+/// Blocks within a window, and those that are remembered after it: in all, and of one stack and class.
+const MAX_WATCHED: usize = 100_000;
+const MAX_REMEMBERED: usize = 4096;
+const MAX_ALIKE: usize = 32;
+/// One block can be chance.
+const MIN_BLOCKS: usize = 2;
+/// What is left of the weight of a stack that a later window did not see.
+const OUTDATED: f64 = 0.125;
+/// A class whose blocks replace older ones less often than this has no cache worth telling of.
+const LEAST_TURNOVER: f64 = 0.05;
+
+/// How a block was seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Source {
+    /// While the probes were still on all the time.
+    Ledger,
+    Window,
+    /// As a mapping of its own, whose end is always seen.
+    Mapping,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Kept {
+    pub(super) size: u64,
+    pub(super) stack: StackId,
+    /// In milliseconds of the trace, like the next.
+    pub(super) born: u32,
+    /// When the watching ended.
+    pub(super) unwatched: Option<u32>,
+    /// The blocks that it stands for.
+    pub(super) weight: f64,
+    pub(super) source: Source,
+}
+
+/// A block that a look at the heap could disprove.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Claim {
+    /// Where it is.
+    pub address: u64,
+    /// The size that was asked for.
+    pub size: u64,
+    born: u32,
+}
+
+/// What became of a stack's other blocks.
+#[derive(Clone, Copy, Default)]
+struct Habit {
+    longest_life: u32,
+    /// Those that were believed, and turned out to be freed.
+    disproved: f64,
+}
+
+#[derive(Default)]
+struct Sum {
+    bytes: f64,
+    blocks: f64,
+}
+
+#[derive(Default)]
+pub(super) struct Keepers {
+    blocks: BTreeMap<u64, Kept>,
+    habits: FxHashMap<StackId, Habit>,
+    /// When the window that is open began.
+    opened: Option<u32>,
+    turnover: Turnover,
+    /// The sum of the clues of finished epochs.
+    published: BTreeMap<(StackId, SizeClass), Amount>,
+    /// Where the last batch of claims ended.
+    claimed: u64,
+}
+
+impl Keepers {
+    /// Starts from the blocks that constant probes have seen by `now`. The oldest may be warm-up.
+    pub(super) fn inherit(blocks: impl Iterator<Item = (u64, Kept)>, since: u32, now: u32) -> Self {
+        let span = now.saturating_sub(since);
+        let ages = span / 8..=span - span / 8;
+        let telling = blocks.filter(|(_, kept)| ages.contains(&now.saturating_sub(kept.born)));
+        let mut keepers = Self { blocks: telling.collect(), ..Self::default() };
+        keepers.compact(now);
+        keepers
+    }
+
+    pub(super) fn open(&mut self, now: u32) {
+        self.opened = Some(now);
+    }
+
+    /// A block has been freed that stands for `blocks`, and whose birth is known if it was seen.
+    pub(super) fn release(&mut self, size: u64, blocks: f64, born: Option<u32>, now: u32) {
+        if self.opened.is_some_and(|opened| born.is_none_or(|born| born < opened)) {
+            self.turnover.note(SizeClass::of_block(size), blocks, now);
+        }
+    }
+
+    /// The blocks that have stayed from the open window's first three quarters, and the start of its last three.
+    fn stayed(&self, now: u32) -> (Counts, u32) {
+        let (mut stayed, opened) = (Counts::new(), self.opened.unwrap_or(now));
+        let quarter = now.saturating_sub(opened) / 4;
+        let is_early =
+            |kept: &&Kept| kept.unwatched.is_none() && (opened..now - quarter).contains(&kept.born);
+        for kept in self.blocks.values().filter(is_early) {
+            *stayed.entry(SizeClass::of_block(kept.size)).or_default() += kept.weight;
+        }
+        (stayed, opened + quarter)
+    }
+
+    /// For each class in which that matters: the share of the windows' evidence that only replaces older blocks.
+    fn replacing(&self, now: u32) -> BTreeMap<SizeClass, f64> {
+        let ((stayed, since), mut kept) = (self.stayed(now), Counts::new());
+        for (block, weight) in self.evidence(now).filter(|(block, _)| block.source != Source::Ledger) {
+            *kept.entry(SizeClass::of_block(block.size)).or_default() += weight;
+        }
+        let share = |(class, balance): (_, Balance)| {
+            let kept = *kept.get(&class)?;
+            Some((class, balance.among(kept) / kept)).filter(|&(_, share)| share >= LEAST_TURNOVER)
+        };
+        self.turnover.balances(&stayed, since).into_iter().filter_map(share).collect()
+    }
+
+    pub(super) fn close(&mut self, now: u32) {
+        let (stayed, since) = self.stayed(now);
+        self.turnover.close(&stayed, since);
+        let mut blocks = std::mem::take(&mut self.blocks);
+        blocks.retain(|_, kept| kept.source == Source::Mapping || self.is_believed(kept, now));
+        let watched = blocks.values_mut().filter(|kept| kept.source == Source::Window);
+        watched.for_each(|kept| kept.unwatched = kept.unwatched.or(Some(now)));
+        self.blocks = blocks;
+        if let Some(opened) = self.opened.take() {
+            self.outdate(opened, now);
+        }
+        self.compact(now);
+    }
+
+    /// A stack that kept none of a class while others did is not what makes it grow now, unless those are caches.
+    fn outdate(&mut self, opened: u32, now: u32) {
+        let (mut active, mut weights) = (FxHashSet::default(), FxHashMap::<SizeClass, [f64; 2]>::default());
+        let key = |kept: &Kept| (kept.stack, SizeClass::of_block(kept.size));
+        for (kept, weight) in self.evidence(now).filter(|(kept, _)| kept.born >= opened) {
+            active.insert(key(kept));
+            weights.entry(key(kept).1).or_default()[0] += weight;
+        }
+        self.replacing(now).keys().for_each(|class| _ = weights.remove(class));
+        for kept in self.blocks.values().filter(|kept| !active.contains(&key(kept))) {
+            weights.entry(key(kept).1).and_modify(|[_, idle]| *idle += kept.weight);
+        }
+        for kept in self.blocks.values_mut().filter(|kept| !active.contains(&key(kept))) {
+            kept.weight *=
+                weights.get(&key(kept).1).map_or(1.0, |[new, idle]| (new / idle).min(1.0) * OUTDATED);
+        }
+    }
+
+    fn is_believed(&self, kept: &Kept, now: u32) -> bool {
+        let watched = kept.unwatched.unwrap_or(now).saturating_sub(kept.born);
+        let is_open = kept.source == Source::Window && kept.unwatched.is_none();
+        let window = self.opened.filter(|_| is_open).map_or(0, |opened| now.saturating_sub(opened));
+        let life = self.habits.get(&kept.stack).map_or(0, |habit| habit.longest_life);
+        kept.stack != StackId::UNKNOWN && watched >= (window / 4).max(life.saturating_mul(2))
+    }
+
+    /// Enters a block, in place of any that had its address. False if there is no room.
+    pub(super) fn enter(&mut self, address: u64, kept: Kept) -> bool {
+        self.end(address..address.saturating_add(kept.size.max(1)), kept.born);
+        let has_room = self.blocks.len() < MAX_WATCHED;
+        if has_room && (self.opened.is_some() || kept.source == Source::Mapping) {
+            self.blocks.insert(address, kept);
+        }
+        has_room
+    }
+
+    /// The blocks that start in `range` are gone.
+    pub(super) fn end(&mut self, range: Range<u64>, now: u32) {
+        while let Some((&address, &kept)) = self.blocks.range(range.clone()).next() {
+            self.blocks.remove(&address);
+            let was_believed = self.is_believed(&kept, now);
+            let habit = self.habits.entry(kept.stack).or_default();
+            match kept.unwatched {
+                None => {
+                    habit.longest_life =
+                        habit.longest_life.max(now.saturating_sub(kept.born).saturating_add(1))
+                }
+                Some(_) if was_believed => habit.disproved += kept.weight,
+                Some(_) => {}
+            }
+        }
+    }
+
+    pub(super) fn live(&self, pool: Pool) -> impl Iterator<Item = Live> {
+        let live = move |(&address, &Kept { size, stack, born, weight, .. })| Live {
+            address,
+            size,
+            born,
+            stack,
+            pool,
+            weight,
+        };
+        self.blocks.iter().map(live)
+    }
+
+    pub(super) fn at(&self, address: u64) -> Option<&Kept> {
+        self.blocks.get(&address)
+    }
+
+    /// Up to `count` blocks that are no longer watched; each call goes on from the last.
+    pub(super) fn claims(&mut self, count: usize) -> Vec<Claim> {
+        let all = self.blocks.range(self.claimed..).chain(self.blocks.range(..self.claimed));
+        let unwatched = all.filter(|(_, kept)| kept.unwatched.is_some()).take(count);
+        let claims: Vec<_> =
+            unwatched.map(|(&address, kept)| Claim { address, size: kept.size, born: kept.born }).collect();
+        self.claimed = claims.last().map_or(0, |claim| claim.address.saturating_add(1));
+        claims
+    }
+
+    pub(super) fn disprove(&mut self, claim: Claim, now: u32) {
+        if self.at(claim.address).is_some_and(|kept| kept.born == claim.born) {
+            self.end(claim.address..claim.address.saturating_add(1), now);
+        }
+    }
+
+    /// Lets a few blocks of each stack and class stand for the rest.
+    fn compact(&mut self, now: u32) {
+        let mut groups = BTreeMap::<_, Vec<(u64, Kept)>>::new();
+        for (address, kept) in std::mem::take(&mut self.blocks) {
+            let key =
+                (kept.stack, SizeClass::of_block(kept.size), kept.source as u8, self.is_believed(&kept, now));
+            groups.entry(key).or_default().push((address, kept));
+        }
+        let mut blocks = Vec::new();
+        for group in groups.values() {
+            let merged = |alike: &[(u64, Kept)]| {
+                (alike[0].0, Kept { weight: alike.iter().map(|(_, kept)| kept.weight).sum(), ..alike[0].1 })
+            };
+            blocks.extend(group.chunks(group.len().div_ceil(MAX_ALIKE)).map(merged));
+        }
+        let bytes = |(_, kept): &(u64, Kept)| kept.weight * kept.size as f64;
+        blocks.sort_by(|a, b| bytes(b).total_cmp(&bytes(a)));
+        self.blocks = blocks.into_iter().take(MAX_REMEMBERED).collect();
+        if self.habits.len() > MAX_WATCHED {
+            let stacks: FxHashSet<_> = self.stacks().collect();
+            self.habits.retain(|stack, _| stacks.contains(stack));
+        }
+    }
+
+    /// The believed blocks of stacks that have several, each with the part of its weight that holds.
+    fn evidence(&self, now: u32) -> impl Iterator<Item = (&Kept, f64)> {
+        let believed = move || self.blocks.values().filter(move |kept| self.is_believed(kept, now));
+        let mut counts = FxHashMap::<StackId, (usize, f64)>::default();
+        for kept in believed() {
+            let count = counts.entry(kept.stack).or_default();
+            *count = (count.0 + 1, count.1 + kept.weight);
+        }
+        believed().filter_map(move |kept| {
+            let (count, weight) = counts[&kept.stack];
+            let holds = 1.0 - self.habits.get(&kept.stack).map_or(0.0, |habit| habit.disproved) / weight;
+            (count >= MIN_BLOCKS && holds > 0.0).then_some((kept, kept.weight * holds))
+        })
+    }
+
+    /// The believed blocks of a class that were allocated since `since`, and all of windows' that are evidence,
+    /// less those that replace older ones.
+    pub(super) fn found(&self, class: SizeClass, since: u32, now: u32) -> (usize, usize) {
+        let counts = |kept: &&Kept| {
+            kept.source != Source::Ledger
+                && (class.octave().is_none() || SizeClass::of_block(kept.size) == class)
+        };
+        let new = self
+            .blocks
+            .values()
+            .filter(counts)
+            .filter(|kept| kept.born >= since && self.is_believed(kept, now));
+        let replacing = self.replacing(now);
+        let added = |kept: &Kept| 1.0 - replacing.get(&SizeClass::of_block(kept.size)).unwrap_or(&0.0);
+        // Counting a cache's entries is never exact, so a small surplus is none.
+        let added = |kept| Some(added(kept)).filter(|&added| added >= LEAST_TURNOVER).unwrap_or(0.0);
+        let all = self.evidence(now).map(|(kept, _)| kept).filter(counts);
+        (new.map(added).sum::<f64>().round() as usize, all.map(added).sum::<f64>().round() as usize)
+    }
+
+    /// What each stack keeps of each class, and under [`StackId::OLDER`] how much of that replaces older
+    /// blocks. Where a window has looked, it is trusted over the ledger.
+    pub(super) fn levels(&self, now: u32) -> BTreeMap<(StackId, SizeClass), Amount> {
+        let mut sums = BTreeMap::<(SizeClass, bool, StackId), Sum>::new();
+        for (kept, weight) in self.evidence(now) {
+            let key = (SizeClass::of_block(kept.size), kept.source == Source::Ledger, kept.stack);
+            let sum = sums.entry(key).or_default();
+            *sum = Sum { bytes: sum.bytes + weight * kept.size as f64, blocks: sum.blocks + weight };
+        }
+        for (class, share) in self.replacing(now) {
+            let seen = sums.range((class, false, StackId(0))..(class, true, StackId(0))).map(|(_, sum)| sum);
+            let (bytes, blocks) = seen.fold((0.0, 0.0), |all, sum| (all.0 + sum.bytes, all.1 + sum.blocks));
+            sums.insert((class, false, StackId::OLDER), Sum { bytes: bytes * share, blocks: blocks * share });
+        }
+        let has_window =
+            |class| sums.range((class, false, StackId(0))..(class, true, StackId(0))).next().is_some();
+        let trusted = sums.iter().filter(|((class, is_old, _), _)| !is_old || !has_window(*class));
+        let amount = |sum: &Sum| Amount { bytes: sum.bytes as i64, blocks: sum.blocks as i64, replaced: 0 };
+        trusted.map(|(&(class, _, stack), sum)| ((stack, class), amount(sum))).collect()
+    }
+
+    /// The stacks that may be what makes each class grow, the one that keeps most last.
+    pub(super) fn likely(&self, now: u32) -> Vec<(SizeClass, StackId)> {
+        let levels = self.levels(now);
+        // Where a cache is among a class's keepers, the largest need not be the one that grows.
+        let is_clear = |&(&(_, class), amount): &(&(StackId, SizeClass), &Amount)| {
+            levels.get(&(StackId::OLDER, class)).is_none_or(|freed| freed.blocks < amount.blocks / 2)
+        };
+        let mut clear: Vec<_> = levels.iter().filter(is_clear).collect();
+        clear.sort_by_key(|(_, amount)| amount.bytes);
+        clear.into_iter().map(|(&(stack, class), _)| (class, stack)).collect()
+    }
+
+    /// The changes of [`Self::levels`] since the epoch began.
+    pub(super) fn deltas(&mut self, pid: Pid, now: u32, ends_epoch: bool) -> Vec<Delta> {
+        if self.opened.is_none() && self.blocks.len() > MAX_REMEMBERED {
+            self.compact(now);
+        }
+        let levels = self.levels(now);
+        let delta =
+            |(&(stack, class), &amount)| Delta { pid, stack, pool: Pool::Kept, class, amount, sampled: true };
+        let before = self.published.iter().map(delta).map(|delta| Delta { amount: -delta.amount, ..delta });
+        let deltas = before.chain(levels.iter().map(delta)).collect();
+        if ends_epoch {
+            self.published = levels;
+        }
+        deltas
+    }
+
+    /// What stacks have been seen to keep since `since`, as clues to a peak.
+    pub(super) fn gains(&self, pid: Pid, since: u32, now: u32) -> impl Iterator<Item = Delta> {
+        let counts = move |kept: &&Kept| kept.born >= since && self.is_believed(kept, now);
+        self.blocks.values().filter(counts).map(move |kept| Delta {
+            pid,
+            stack: kept.stack,
+            pool: Pool::AtPeak,
+            class: SizeClass::NONE,
+            amount: Amount { bytes: (kept.weight * kept.size as f64) as i64, ..Amount::default() },
+            sampled: true,
+        })
+    }
+
+    pub(super) fn stacks(&self) -> impl Iterator<Item = StackId> {
+        self.blocks.values().map(|kept| kept.stack)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LEAK: StackId = StackId(2);
+    const CHURN: StackId = StackId(3);
+
+    fn block(stack: StackId, born: u32) -> Kept {
+        Kept { size: 4096, stack, born, unwatched: None, weight: 1.0, source: Source::Window }
+    }
+
+    fn kept(keepers: &Keepers, stack: StackId) -> i64 {
+        keepers.levels(9999).get(&(stack, SizeClass::of_block(4096))).map_or(0, |amount| amount.blocks)
+    }
+
+    /// Ten steps of 10 ms. Each leaks a block, and makes four that the next step's take the place of.
+    fn window() -> Keepers {
+        let mut keepers = Keepers::default();
+        keepers.open(0);
+        for step in 0..10 {
+            keepers.enter(u64::from(100 + step) << 13, block(LEAK, 10 * step));
+            (0..4).for_each(|place| _ = keepers.enter(place << 13, block(CHURN, 10 * step)));
+        }
+        keepers.close(100);
+        keepers
+    }
+
+    #[test]
+    fn blocks_in_flight_when_a_window_closes_are_not_believed() {
+        assert_eq!([LEAK, CHURN].map(|stack| kept(&window(), stack)), [8, 0]);
+    }
+
+    #[test]
+    fn a_stack_loses_its_credit_as_its_blocks_turn_out_to_be_freed() {
+        let mut keepers = window();
+        for expected in [4, 0] {
+            keepers.claims(2).into_iter().for_each(|claim| keepers.disprove(claim, 200));
+            assert_eq!(kept(&keepers, LEAK), expected);
+        }
+    }
+
+    #[test]
+    fn a_stack_that_has_stopped_gives_way_to_one_that_goes_on() {
+        let mut keepers = Keepers::default();
+        for (stack, count, time) in [(CHURN, 1000, 0), (LEAK, 16, 200), (LEAK, 16, 400)] {
+            keepers.open(time);
+            (0..count)
+                .for_each(|place| _ = keepers.enter(u64::from(time * 10 + place) << 13, block(stack, time)));
+            keepers.close(time + 100);
+        }
+        assert_eq!([LEAK, CHURN].map(|stack| kept(&keepers, stack)), [32, 0]);
+    }
+
+    #[test]
+    fn blocks_that_replace_older_ones_are_told_of_and_do_not_end_the_search() {
+        for (leaked, found) in [(0, false), (1, true)] {
+            let mut keepers = Keepers::default();
+            keepers.open(0);
+            for (step, time) in (0..100).map(|step| (step, 8 * step as u32)) {
+                keepers.release(4096, 1.0, None, time);
+                keepers.enter(step << 13, block(CHURN, time));
+                (leaked > 0).then(|| keepers.enter((1000 + step) << 13, block(LEAK, time)));
+            }
+            keepers.close(799);
+            assert_eq!(
+                [CHURN, LEAK, StackId::OLDER].map(|stack| kept(&keepers, stack)),
+                [76, 76 * leaked, 75]
+            );
+            assert_eq!(keepers.found(SizeClass::of_block(4096), 0, 799).0 > 0, found);
+        }
+    }
+
+    #[test]
+    fn few_blocks_stand_for_many() {
+        let mut keepers = Keepers::default();
+        keepers.open(0);
+        (0..5000).for_each(|place| _ = keepers.enter(place << 13, block(LEAK, 0)));
+        keepers.close(100);
+        assert_eq!((kept(&keepers, LEAK), keepers.blocks.len()), (5000, MAX_ALIKE));
+    }
+}

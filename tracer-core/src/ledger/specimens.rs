@@ -1,0 +1,214 @@
+//! Picks some of a site's live blocks, for a search to find what holds them.
+
+use tracer_common::event::PAGE;
+
+use super::{Account, Ledger};
+use crate::model::{Memory, Pid, Pool, StackId};
+use crate::quests::Quest;
+
+const MAX_SPECIMENS: usize = 512;
+/// No more blocks than this are sorted, since events wait meanwhile.
+const MAX_SORTED: usize = 8192;
+/// The smallest blocks that make up this share of a site's bytes are left out.
+const MINOR_SHARE: f64 = 0.1;
+/// Where no faults are seen, an arena is represented by a page in so many bytes.
+const ARENA_STEP: usize = 64 << 10;
+
+/// A live block, or a page of small objects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Specimen {
+    /// Where it is.
+    pub address: u64,
+    /// Its size.
+    pub size: u64,
+    /// When it was allocated, in milliseconds of the trace.
+    pub born: u32,
+    /// Whether it is a page, which other objects may share.
+    pub is_page: bool,
+    /// Whether it is from a GPU's driver or a framework's cache, rather than from malloc or the kernel.
+    pub is_cached: bool,
+}
+
+/// A block as one of the ledger's tables has it.
+pub(super) struct Live {
+    pub(super) address: u64,
+    pub(super) size: u64,
+    pub(super) born: u32,
+    pub(super) stack: StackId,
+    pub(super) pool: Pool,
+    /// The blocks that it stands for.
+    pub(super) weight: f64,
+}
+
+impl Live {
+    fn bytes(&self) -> f64 {
+        self.size as f64 * self.weight
+    }
+}
+
+impl Account {
+    fn live(&self) -> impl Iterator<Item = Live> {
+        let blocks = self.blocks.iter().map(|(&address, block)| block.entry().at(address));
+        let kept = self.keepers.iter().flat_map(|keepers| keepers.live(Pool::Heap));
+        let touched = self.touched.iter().map(|(page, touch)| touch.entry().at(page * PAGE as u64));
+        blocks
+            .chain(kept)
+            .chain(touched)
+            .chain(self.ranges.live())
+            .chain(self.tensors.live())
+            .chain(self.driver.live())
+    }
+
+    /// `has_faults` says whether the pages that a site wrote to are known.
+    fn of_quest(&self, quest: &Quest, has_faults: bool) -> Vec<Live> {
+        let wanted = if quest.pool == Pool::ObjectPages && !has_faults { Pool::Arena } else { quest.pool };
+        let is_wanted = |pool: Pool| match wanted {
+            Pool::Arena | Pool::ObjectPages | Pool::Touched => pool == wanted,
+            _ if pool >= Pool::Arena => false,
+            Pool::AtPeak => pool.is_in_ram(),
+            Pool::AtDevicePeak => pool.memory() == Memory::Device,
+            _ => pool.memory() == wanted.memory(),
+        };
+        let own = self
+            .live()
+            .filter(|block| is_wanted(block.pool) && quest.stacks.binary_search(&block.stack).is_ok());
+        if wanted != Pool::Arena {
+            return own.collect();
+        }
+        let pages = |arena: Live| {
+            let starts =
+                (arena.address + ARENA_STEP as u64 / 2..arena.address + arena.size).step_by(ARENA_STEP);
+            starts.map(move |address| Live { address, size: PAGE as u64, ..arena })
+        };
+        own.flat_map(pages).collect()
+    }
+}
+
+fn bytes<'a>(blocks: impl IntoIterator<Item = &'a Live>) -> f64 {
+    blocks.into_iter().map(Live::bytes).sum()
+}
+
+/// A block that is far larger than all that has leaked was taken once, unless it is the leak: one buffer that grows.
+/// Smaller ones from earlier epochs tell the two apart.
+fn drop_workspaces(blocks: &mut Vec<Live>, leaked: f64, epoch_ms: u32) {
+    let fits = |block: &Live| block.size as f64 <= 2.0 * leaked;
+    if bytes(blocks.iter().filter(|block| fits(block) && block.born < epoch_ms)) >= leaked / 4.0 {
+        blocks.retain(fits);
+    }
+}
+
+/// Keeps blocks in proportion to their bytes.
+fn thin(blocks: &mut Vec<Live>) {
+    if blocks.len() > MAX_SORTED {
+        let (step, mut sum) = (bytes(blocks.iter()) / MAX_SORTED as f64, 0.0);
+        blocks.retain_mut(|block| {
+            sum += block.bytes();
+            let is_kept = sum >= step;
+            if is_kept {
+                block.weight = std::mem::take(&mut sum) / block.size.max(1) as f64;
+            }
+            is_kept
+        });
+    }
+}
+
+impl Ledger {
+    /// The process that has most of a quest's memory, and blocks of all ages from it, oldest first.
+    pub fn specimens(&self, quest: &Quest, has_faults: bool) -> Option<(Pid, Vec<Specimen>)> {
+        let all = self.accounts.iter().map(|(&pid, account)| (pid, account.of_quest(quest, has_faults)));
+        let mut all: Vec<_> = all.filter(|(_, blocks)| !blocks.is_empty()).collect();
+        if let Some(leaked) = quest.leaked.map(|bytes| bytes / all.len() as f64) {
+            all.iter_mut().for_each(|(_, blocks)| drop_workspaces(blocks, leaked, self.epoch_ms));
+        }
+        let (pid, mut blocks) = all.into_iter().max_by(|a, b| bytes(&a.1).total_cmp(&bytes(&b.1)))?;
+        // A leak's newest blocks may be in use, and a pile has no others.
+        let is_telling = |block: &Live| (block.born >= self.epoch_ms) == quest.pile.is_some();
+        if bytes(blocks.iter().filter(|block| is_telling(block))) >= bytes(&blocks) / 3.0 {
+            blocks.retain(is_telling);
+        }
+        thin(&mut blocks);
+        blocks.sort_unstable_by_key(|block| block.size);
+        let mut minor = MINOR_SHARE * bytes(&blocks);
+        let least = blocks.iter().find(|block| {
+            minor -= block.bytes();
+            minor < 0.0
+        });
+        let least = least?.size;
+        blocks.retain(|block| block.size >= least);
+        blocks.sort_unstable_by_key(|block| (block.born, block.address));
+        let specimen = |&Live { address, size, born, pool, .. }: &Live| Specimen {
+            address,
+            size,
+            born,
+            is_page: pool >= Pool::Arena,
+            is_cached: matches!(pool, Pool::Device | Pool::PageLocked | Pool::Pooled),
+        };
+        Some((pid, blocks.iter().step_by(blocks.len().div_ceil(MAX_SPECIMENS)).map(specimen).collect()))
+    }
+
+    /// How many of some specimens are still live.
+    pub fn survivors(&self, pid: Pid, quest: &Quest, has_faults: bool, specimens: &[Specimen]) -> usize {
+        let mut wanted: Vec<_> = specimens.iter().map(|specimen| (specimen.address, specimen.born)).collect();
+        wanted.sort_unstable();
+        let live =
+            self.accounts.get(&pid).into_iter().flat_map(|account| account.of_quest(quest, has_faults));
+        live.filter(|block| wanted.binary_search(&(block.address, block.born)).is_ok()).count()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Limits, Origin};
+    use super::*;
+
+    #[test]
+    fn specimens_are_the_old_and_large_blocks_of_the_process_that_has_most() {
+        let mut ledger = Ledger::new(Limits { salt: 0, shift: 0, blocks: 1000, mappings: 10 });
+        let acquire = |ledger: &mut Ledger, pid, address, size, stack| {
+            ledger.acquire(pid, address, size, Origin::Stack { id: StackId(stack), thinning: 0 })
+        };
+        for (pid, address, size, stack) in
+            [(1, 0x10, 4096, 2), (2, 0x20, 4096, 2), (2, 0x30, 4096, 3), (2, 0x40, 8, 2), (2, 0x50, 4096, 4)]
+        {
+            acquire(&mut ledger, pid, address, size, stack);
+        }
+        ledger.advance(5_000_000);
+        ledger.cut();
+        acquire(&mut ledger, 2, 0x60, 4096, 2);
+        let quest = Quest {
+            stack: StackId(2),
+            pool: Pool::Heap,
+            stacks: vec![StackId(2), StackId(3)],
+            pile: None,
+            leaked: None,
+        };
+        let (pid, specimens) = ledger.specimens(&quest, true).unwrap();
+        assert_eq!((pid, specimens.iter().map(|it| it.address).collect()), (2, vec![0x20, 0x30]));
+
+        ledger.free(2, 0x20, None, None);
+        acquire(&mut ledger, 2, 0x20, 4096, 2);
+        assert_eq!(ledger.survivors(2, &quest, true, &specimens), 1);
+        assert_eq!(ledger.specimens(&Quest { pool: Pool::Device, ..quest }, true), None);
+    }
+
+    #[test]
+    fn a_huge_block_is_a_specimen_only_if_no_others_explain_the_leak() {
+        for (count, expected) in [(8, vec![4096; 8]), (1, vec![1 << 30])] {
+            let mut ledger = Ledger::new(Limits { salt: 0, shift: 0, blocks: 1000, mappings: 10 });
+            for (index, size) in std::iter::repeat_n(4096, count).chain([1 << 30]).enumerate() {
+                ledger.acquire(
+                    1,
+                    (index as u64 + 1) << 16,
+                    size,
+                    Origin::Stack { id: StackId(2), thinning: 0 },
+                );
+            }
+            ledger.advance(5_000_000);
+            ledger.cut();
+            let (stack, leaked) = (StackId(2), Some(8.0 * 4096.0));
+            let quest = Quest { stack, pool: Pool::Heap, stacks: vec![stack], pile: None, leaked };
+            let (_, specimens) = ledger.specimens(&quest, true).unwrap();
+            assert_eq!(Vec::from_iter(specimens.iter().map(|it| it.size)), expected);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The verdicts, and the causes that they are about. Their JSON names are a public interface.
+
+use serde::Serialize;
+
+/// What growth amounts to, most pressing first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// Live allocations keep growing.
+    Leak,
+    /// Memory piles up within each epoch and is then released, or a spike nears the limit.
+    Peak,
+    /// Forked workers are copying their parent's pages.
+    CopyOnWrite,
+    /// Live bytes are flat, and the allocator's footprint grows.
+    Fragmentation,
+    /// The evidence supports no other verdict.
+    Inconclusive,
+    /// Only file pages that the kernel can reclaim grow.
+    PageCache,
+    /// Memory grew, then stopped.
+    Bounded,
+    /// No growth.
+    Steady,
+}
+
+impl Verdict {
+    /// Those that can kill a job.
+    pub const HARMFUL: [Self; 4] = [Self::Leak, Self::Peak, Self::CopyOnWrite, Self::Fragmentation];
+
+    /// As JSON spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Leak => "leak",
+            Self::Peak => "peak",
+            Self::CopyOnWrite => "copy_on_write",
+            Self::Fragmentation => "fragmentation",
+            Self::Inconclusive => "inconclusive",
+            Self::PageCache => "page_cache",
+            Self::Bounded => "bounded",
+            Self::Steady => "steady",
+        }
+    }
+
+    /// Whether it is one of [`Self::HARMFUL`].
+    pub fn is_harmful(self) -> bool {
+        Self::HARMFUL.contains(&self)
+    }
+}
+
+/// What grows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    /// Blocks and mappings.
+    Allocations,
+    /// CPython's small objects.
+    PythonObjects,
+    /// The resident part of memory that was allocated earlier.
+    Filling,
+    /// The stacks of threads.
+    ThreadStacks,
+    /// Forked processes' copies of pages.
+    Copies,
+    /// Free chunks of the heap.
+    Holes,
+    /// The page cache.
+    PageCache,
+    /// What an epoch gathers by degrees, and releases.
+    PileUp,
+    /// What was allocated at once, near the limit.
+    Spike,
+    /// Memory in use whose allocations are not seen.
+    Resident,
+    /// What a framework has reserved on a GPU, and is not using.
+    Cache,
+}

@@ -1,0 +1,145 @@
+//! Runs the readers on a real interpreter's memory, of which some words are replaced.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+use tracer_common::capture::Memory;
+use tracer_core::model::Pid;
+
+use super::objects::{Contents, Objects, Runtime};
+use super::{Layout, stdout};
+use crate::remote::{Readable, Remote};
+
+const PAGE_BYTES: u64 = 4096;
+const MAX_PAGES: usize = 4096;
+const MAX_OBJECTS: usize = 24;
+
+/// What a word holds in place of its own value.
+#[derive(Clone, Copy, Debug)]
+pub enum Lie {
+    /// This value.
+    Value(u64),
+    /// Its own, with these bits changed.
+    Flip(u64),
+    /// The value of an earlier read, which makes cycles and wrong types.
+    Echo(usize),
+}
+
+/// An idle CPython process.
+pub struct Subject {
+    remote: Remote,
+    pages: RefCell<FxHashMap<u64, Vec<u8>>>,
+    layout: Layout,
+    runtime_start: u64,
+    runtime: Runtime,
+    thread: u64,
+    roots: Vec<u64>,
+}
+
+struct Lying<'a> {
+    subject: &'a Subject,
+    /// By the number of the read at which each starts.
+    lies: FxHashMap<usize, Lie>,
+    replaced: RefCell<FxHashMap<u64, u64>>,
+    history: RefCell<Vec<u64>>,
+    reads: Cell<usize>,
+}
+
+impl Subject {
+    /// `facts` are the numbers that `fuzz/subject.py` prints.
+    pub fn open(pid: Pid, facts: &[u64]) -> Option<Self> {
+        let &[minor, free_threaded, runtime_start, thread, ref roots @ ..] = facts else { return None };
+        let (remote, layout) = (Remote::open(pid), Layout::of(minor as u8, free_threaded != 0)?);
+        let runtime = Runtime::find(&remote, layout, runtime_start)?;
+        let roots = Some(roots.to_vec()).filter(|roots| !roots.is_empty())?;
+        Some(Self { remote, pages: RefCell::default(), layout, runtime_start, runtime, thread, roots })
+    }
+
+    fn bytes(&self, mut address: u64, length: usize) -> Vec<u8> {
+        let (mut pages, mut bytes) = (self.pages.borrow_mut(), Vec::new());
+        if pages.len() > MAX_PAGES {
+            pages.clear();
+        }
+        while bytes.len() < length {
+            let start = address - address % PAGE_BYTES;
+            let page =
+                pages.entry(start).or_insert_with(|| self.remote.some_bytes(start, PAGE_BYTES as usize));
+            let Some(rest @ [_, ..]) = page.get((address - start) as usize..) else { break };
+            bytes.extend(&rest[..rest.len().min(length - bytes.len())]);
+            address = start.wrapping_add(PAGE_BYTES);
+        }
+        bytes
+    }
+
+    /// Reads from the root that `choice` picks. Each lie comes with the number of the read at which it starts.
+    pub fn read(&self, choice: usize, lies: impl Iterator<Item = (usize, Lie)>) {
+        let (replaced, history, reads) = Default::default();
+        let memory = Lying { subject: self, lies: lies.collect(), replaced, history, reads };
+        let (objects, layout) = (Objects::new(&memory, &self.runtime), &self.layout);
+        match choice % (self.roots.len() + 4) {
+            0 => drop(Runtime::find(&memory, *layout, self.runtime_start)),
+            1 => drop((self.runtime.modules(&objects), self.runtime.state(&memory))),
+            2 => {
+                for (frame, code) in self.runtime.frames(&objects, || ()).into_iter().take(MAX_OBJECTS) {
+                    drop((objects.position(frame), objects.file(code)));
+                    objects.locals(frame, &mut Contents::default());
+                }
+            }
+            3 => {
+                let pieces =
+                    stdout::find(&memory, layout, self.thread).map(|it| stdout::pending(&memory, layout, it));
+                for piece in pieces.into_iter().flatten().take(MAX_OBJECTS) {
+                    stdout::text(&memory, layout, piece);
+                }
+            }
+            root => walk(&memory, &objects, self.roots[root - 4]),
+        }
+    }
+}
+
+fn walk<M: Readable>(memory: &M, objects: &Objects<'_, M>, root: u64) {
+    let mut queue = VecDeque::from([root]);
+    for _ in 0..MAX_OBJECTS {
+        let Some(object) = queue.pop_front().and_then(|address| objects.get(address)) else { continue };
+        let mut contents = Contents::default();
+        let items = objects.read(&object, &mut contents);
+        if let Some(frame) = contents.frame {
+            objects.position(frame);
+            objects.locals(frame, &mut contents);
+        }
+        objects.name(object.address);
+        assert!(objects.extent(&object).contains(&object.address));
+        assert!(contents.buffers.iter().all(|buffer| buffer.start <= buffer.end));
+        let slots = (0..items.slots).take(2).chain(items.slots.checked_sub(1));
+        queue.extend(slots.flat_map(|index| <[u64; 2]>::from(items.at(memory, index))));
+        queue.extend(contents.links.iter().map(|link| link.1).take(MAX_OBJECTS));
+    }
+}
+
+impl Readable for Lying<'_> {
+    fn some_bytes(&self, address: u64, length: usize) -> Vec<u8> {
+        let mut bytes = self.subject.bytes(address, length);
+        let (mut history, mut replaced) = (self.history.borrow_mut(), self.replaced.borrow_mut());
+        let lie = self.lies.get(&self.reads.replace(self.reads.get() + 1));
+        if let Some(first) = bytes.first_chunk_mut() {
+            let own = u64::from_le_bytes(*first);
+            if history.len() <= u16::MAX.into() {
+                history.push(own);
+            }
+            replaced.extend(lie.map(|&lie| match lie {
+                Lie::Value(value) => (address, value),
+                Lie::Flip(bits) => (address, own ^ bits),
+                Lie::Echo(back) => (address, history[history.len() - 1 - back % history.len()]),
+            }));
+            *first = replaced.get(&address).unwrap_or(&own).to_le_bytes();
+        }
+        bytes
+    }
+}
+
+impl Memory for Lying<'_> {
+    fn word(&self, address: u64) -> u64 {
+        self.words(address, 1).first().copied().unwrap_or(0)
+    }
+}

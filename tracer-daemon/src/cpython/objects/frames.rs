@@ -1,0 +1,101 @@
+//! The variables of frames and closures.
+
+use tracer_common::capture;
+use tracer_common::config::MAX_PYTHON_FRAMES;
+use tracer_common::event::PythonFrame;
+
+use super::{Contents, Link, MAX_FIELDS, Object, Objects, Shape};
+use crate::cpython::Layout;
+use crate::cpython::code::{self, Function};
+use crate::remote::Readable;
+
+/// Before 3.11 a code object has three tuples of names: for locals, cells and free variables.
+const OLD_NAMES: [u16; 3] = [56, 72, 64];
+const NAMES: [u16; 1] = [80];
+const MAX_TEMPORARIES: usize = 16;
+/// A function's defaults, those for keywords, and its closure.
+const OLD_FUNCTION: [u16; 3] = [16, 24, 32];
+const FUNCTION: [u16; 3] = [40, 48, 56];
+
+impl<M: Readable> Objects<'_, M> {
+    fn is_old(&self) -> bool {
+        self.layout.minor <= 10
+    }
+
+    fn tuple(&self, address: u64) -> Vec<u64> {
+        let tuple = self.get(address).filter(|tuple| tuple.kind.shape == Shape::Tuple);
+        let items = tuple.map(|tuple| self.items(&tuple, &mut Vec::new())).unwrap_or_default();
+        (0..items.slots.min(MAX_FIELDS)).map(|index| items.at(self.memory, index).1).collect()
+    }
+
+    /// The names of a code object's variables, in the order of a frame's slots.
+    fn variables(&self, code: u64) -> Vec<u64> {
+        let tuples = if self.is_old() { &OLD_NAMES[..] } else { &NAMES };
+        tuples.iter().flat_map(|&offset| self.tuple(self.body(code, offset))).collect()
+    }
+
+    /// The code that a frame runs, unless it is a placeholder or has ended.
+    pub(crate) fn code(&self, frame: u64) -> Option<u64> {
+        let code = self.get(self.memory.field(frame, self.layout.probe.frame_code) & !3)?;
+        (code.kind.name == "code").then_some(code.address)
+    }
+
+    /// The file of that code.
+    pub(crate) fn file(&self, code: u64) -> Option<String> {
+        self.name(self.memory.field(code, self.layout.probe.code_file))
+    }
+
+    /// A frame's function and line.
+    pub(crate) fn position(&self, frame: u64) -> Option<(Function, u32)> {
+        let mut frames = [PythonFrame::default(); MAX_PYTHON_FRAMES];
+        capture::walk(self.memory, &self.layout.probe, frame, &mut frames);
+        code::read(self.memory, &self.layout, &frames[0])
+    }
+
+    /// Adds a frame's variables, and the bottom of its stack of values.
+    pub(crate) fn locals(&self, frame: u64, contents: &mut Contents) {
+        let Some(code) = self.code(frame) else { return };
+        let Layout { frame_variables, frame_namespace, code_first_line, .. } = self.layout;
+        let depth = self.memory.field(code, code_first_line - 8) >> if self.is_old() { 0 } else { 32 };
+        let temporaries = std::iter::repeat_n(Link::Temporary, (depth as u32 as usize).min(MAX_TEMPORARIES));
+        for (index, link) in self.variables(code).into_iter().map(Link::Local).chain(temporaries).enumerate()
+        {
+            // 3.14 has tags in the low bits, both of which are set for an integer.
+            let slot = self.memory.field(frame.wrapping_add(8 * index as u64), frame_variables);
+            contents.links.extend((slot & 3 != 3).then_some((link, slot & !3)));
+        }
+        let globals = frame_namespace - if self.is_old() { 8 } else { 16 };
+        contents.links.extend(
+            [(Link::Globals, globals), (Link::Hidden, frame_namespace)]
+                .map(|(link, offset)| (link, self.memory.field(frame, offset))),
+        );
+    }
+
+    /// The frame of a frame object or of a generator that has not finished.
+    pub(super) fn frame_in(&self, object: &Object) -> Option<u64> {
+        match object.kind.shape {
+            Shape::Frame if self.is_old() => Some(object.address),
+            Shape::Frame => Some(self.body(object.address, 8)),
+            _ => {
+                let frame = object.address + u64::from(self.layout.generator_frame);
+                // Its state lies just before, and is above 0 once it has completed.
+                Some(frame).filter(|frame| (self.memory.word(frame - 8) >> 24) as i8 <= 0)
+            }
+        }
+    }
+
+    /// Adds what a function keeps.
+    pub(super) fn closure(&self, function: u64, contents: &mut Contents) {
+        let (code, globals, fields) =
+            if self.layout.minor <= 9 { (0, 8, OLD_FUNCTION) } else { (32, 0, FUNCTION) };
+        contents.links.push((Link::Globals, self.body(function, globals)));
+        let [defaults, keywords, closure] = fields.map(|offset| self.body(function, offset));
+        contents.links.extend([defaults, keywords].map(|value| (Link::Hidden, value)));
+        let cells = self.tuple(closure);
+        if !cells.is_empty() {
+            let names = self.variables(self.body(function, code));
+            let pairs = names.into_iter().rev().zip(cells.into_iter().rev());
+            contents.links.extend(pairs.map(|(name, cell)| (Link::Closure(name), cell)));
+        }
+    }
+}

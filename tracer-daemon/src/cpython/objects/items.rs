@@ -1,0 +1,158 @@
+//! The items of the built-in containers, by their place.
+
+use std::ops::Range;
+
+use tracer_common::capture::Memory;
+
+use super::{MAX_LENGTH, Object, Objects, Shape, extent};
+use crate::remote::Readable;
+
+/// A deque's block has a link at each end, and this many items between.
+const BLOCK_ITEMS: u64 = 64;
+const MAX_BLOCKS: usize = 1 << 18;
+
+#[derive(Default)]
+enum Table {
+    #[default]
+    None,
+    /// The first slot, and the distance to the next.
+    Slots(u64, u64),
+    /// The same for keys, and then for values.
+    Pairs([(u64, u64); 2]),
+    /// The place of the first item in the first block, and the blocks.
+    Blocks(u64, Vec<u64>),
+}
+
+#[derive(Default)]
+pub(crate) struct Items {
+    /// As `len` gives it; `None` for what is no container.
+    pub(crate) length: Option<u64>,
+    /// The places to look in. Some may be empty.
+    pub(crate) slots: u64,
+    /// Whether a place is an index that Python would take.
+    pub(crate) is_sequence: bool,
+    table: Table,
+}
+
+impl Items {
+    pub(super) fn array(start: u64, length: u64) -> Self {
+        Self { length: Some(length), slots: length, is_sequence: true, table: Table::Slots(start, 8) }
+    }
+
+    /// The key in a slot, or 0, and its value.
+    pub(crate) fn at(&self, memory: &impl Memory, index: u64) -> (u64, u64) {
+        let slot = |(start, step): (u64, u64)| memory.word(start.wrapping_add(index.wrapping_mul(step)));
+        match &self.table {
+            Table::None => (0, 0),
+            &Table::Slots(start, step) => (0, slot((start, step))),
+            &Table::Pairs([keys, values]) => (slot(keys), slot(values)),
+            Table::Blocks(first, blocks) => {
+                let (block, place) = ((first + index) / BLOCK_ITEMS, (first + index) % BLOCK_ITEMS);
+                (
+                    0,
+                    blocks
+                        .get(block as usize)
+                        .map_or(0, |block| memory.word(block.wrapping_add(8 + 8 * place))),
+                )
+            }
+        }
+    }
+}
+
+impl<M: Readable> Objects<'_, M> {
+    /// Adds the container's tables to `buffers`.
+    pub(crate) fn items(
+        &self,
+        &Object { address, ref kind, .. }: &Object,
+        buffers: &mut Vec<Range<u64>>,
+    ) -> Items {
+        let length = self.count(address);
+        match kind.shape {
+            Shape::Tuple => Items::array(address + self.layout.tuple_items(), length),
+            Shape::List => {
+                let start = self.body(address, 8);
+                buffers.push(extent(start, self.body(address, 16).saturating_mul(8)));
+                Items::array(start, length)
+            }
+            Shape::Dict => Items {
+                length: Some(length),
+                ..self.entries(self.body(address, 16), self.body(address, 24), buffers)
+            },
+            Shape::Set => {
+                let (slots, start) = (self.body(address, 16).min(MAX_LENGTH) + 1, self.body(address, 24));
+                buffers.extend((slots > 8).then(|| extent(start, 16 * slots)));
+                Items {
+                    length: Some(self.body(address, 8)),
+                    slots,
+                    is_sequence: false,
+                    table: Table::Slots(start, 16),
+                }
+            }
+            Shape::Ring => {
+                let (start, slots) = (self.body(address, 24), self.body(address, 32).min(MAX_LENGTH));
+                buffers.push(extent(start, 8 * slots));
+                Items {
+                    length: Some(self.body(address, 40)),
+                    slots,
+                    is_sequence: false,
+                    table: Table::Slots(start, 8),
+                }
+            }
+            Shape::Deque => {
+                let (first, next) = (self.body(address, 24) % BLOCK_ITEMS, 8 + 8 * BLOCK_ITEMS);
+                let blocks = std::iter::successors(Some(self.body(address, 8)), |&block| {
+                    Some(self.memory.field(block, next as u16))
+                });
+                let count = ((first + length).div_ceil(BLOCK_ITEMS) as usize).min(MAX_BLOCKS);
+                let blocks: Vec<u64> = blocks.take(count).take_while(|&block| block != 0).collect();
+                buffers.extend(blocks.iter().map(|&block| extent(block, next + 8)));
+                let slots = length.min(blocks.len() as u64 * BLOCK_ITEMS);
+                Items { length: Some(length), slots, is_sequence: false, table: Table::Blocks(first, blocks) }
+            }
+            _ => Items::default(),
+        }
+    }
+
+    /// A dict's entries. `values` is 0 unless its keys are shared with others.
+    pub(super) fn entries(&self, keys: u64, values: u64, buffers: &mut Vec<Range<u64>>) -> Items {
+        let field = |offset| self.memory.field(keys, offset);
+        // An entry is a hash, a key and a value; from 3.11, one whose key is a string has no hash.
+        let (header, index_bytes, usable, mut slots, step) = if self.layout.minor <= 10 {
+            let size = field(8).min(MAX_LENGTH);
+            let width = [0xff, 0xffff, 0xffff_ffff].iter().take_while(|&&most| size > most).count();
+            (40, size << width, field(24), field(32), 24)
+        } else {
+            (
+                32,
+                1 << (field(8) >> 8 & 0xff).min(40),
+                field(16),
+                field(24),
+                if field(8) >> 16 & 0xff == 0 { 24 } else { 16 },
+            )
+        };
+        slots = if slots <= index_bytes { slots } else { 0 };
+        let first = keys.wrapping_add(header + index_bytes + step - 16);
+        let values = if values == 0 {
+            buffers.push(extent(keys, header + index_bytes + (slots + usable.min(index_bytes)) * step));
+            (first.wrapping_add(8), step)
+        } else if self.layout.minor >= 13 {
+            slots = slots.min(self.memory.word(values) & 0xff);
+            (values.wrapping_add(8), 8)
+        } else {
+            (values, 8)
+        };
+        Items { length: None, slots, is_sequence: false, table: Table::Pairs([(first, step), values]) }
+    }
+
+    /// The value of a dict under a string, if that is among its first `most` keys.
+    pub(crate) fn lookup(&self, dict: u64, name: &str, most: u64) -> Option<u64> {
+        let items =
+            self.items(&self.get(dict).filter(|dict| dict.kind.shape == Shape::Dict)?, &mut Vec::new());
+        let is_key =
+            |key| self.count(key) == name.len() as u64 && self.name(key).is_some_and(|key| key == name);
+        (0..items.slots.min(most))
+            .map(|index| items.at(self.memory, index))
+            .find(|&(key, _)| is_key(key))
+            .map(|(_, value)| value)
+    }
+}

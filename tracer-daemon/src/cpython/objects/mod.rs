@@ -1,0 +1,237 @@
+//! Reads CPython's objects and what they refer to, from outside and while they change.
+//!
+//! Nothing here is certain: an object may be freed between two reads. Every count is bounded, and a
+//! word is taken for an object only if its type is one.
+
+mod frames;
+mod items;
+mod runtime;
+mod types;
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use super::Layout;
+use crate::remote::Readable;
+pub(crate) use items::Items;
+pub(crate) use runtime::Runtime;
+pub(crate) use types::{Shape, Type};
+
+/// What the collector keeps in front of an object.
+const GC_HEADER: u64 = 16;
+/// No real length is larger.
+const MAX_LENGTH: u64 = 1 << 40;
+/// Of an object's own fields, and of its attributes.
+const MAX_FIELDS: u64 = 4096;
+const MAX_ATTRIBUTES: u64 = 1 << 16;
+/// `NPY_ARRAY_OWNDATA`.
+const OWNS_DATA: u64 = 4;
+const MAX_DIMENSIONS: u64 = 64;
+
+/// How one thing refers to another. Names are addresses, since few are ever read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Link {
+    /// By an attribute whose name is this string.
+    Attribute(u64),
+    /// By a slot whose name is this C string.
+    Member(u64),
+    /// By a frame's variable whose name is this string.
+    Local(u64),
+    /// The same for a closure's.
+    Closure(u64),
+    /// Under this key of a small dict.
+    Key(u64),
+    /// At this place in a short sequence.
+    Index(u64),
+    /// As one of many items.
+    Item,
+    /// As a value that a frame is computing with. Some of these are stale.
+    Temporary,
+    /// As the globals of a function that belongs to no module.
+    Globals,
+    /// As a view's base.
+    Base,
+    /// By a field without a name.
+    Hidden,
+    /// By the word at this address.
+    Word(u64),
+}
+
+impl Link {
+    pub(crate) fn is_item(self) -> bool {
+        matches!(self, Self::Key(_) | Self::Index(_) | Self::Item)
+    }
+}
+
+pub(crate) struct Object {
+    pub(crate) address: u64,
+    pub(crate) kind: Rc<Type>,
+    pub(crate) references: u64,
+}
+
+/// What an object has, beyond its own bytes and its items.
+#[derive(Default)]
+pub(crate) struct Contents {
+    /// Each leads to an object or, from an extension's fields, perhaps to anything.
+    pub(crate) links: Vec<(Link, u64)>,
+    pub(crate) frame: Option<u64>,
+    /// Memory that it owns, and that is not to be read.
+    pub(crate) buffers: Vec<Range<u64>>,
+    /// The start and the size of what it shows of another's.
+    pub(crate) view: Option<(u64, u64)>,
+}
+
+/// The objects of one interpreter.
+pub(crate) struct Objects<'a, M> {
+    memory: &'a M,
+    layout: Layout,
+    /// The address of `type`.
+    metatype: u64,
+    types: RefCell<FxHashMap<u64, Option<Rc<Type>>>>,
+}
+
+fn extent(start: u64, bytes: u64) -> Range<u64> {
+    start..start.saturating_add(bytes.min(MAX_LENGTH))
+}
+
+impl<'a, M: Readable> Objects<'a, M> {
+    pub(crate) fn new(memory: &'a M, runtime: &Runtime) -> Self {
+        Self { memory, layout: runtime.layout, metatype: runtime.metatype, types: RefCell::default() }
+    }
+
+    /// The word `offset` bytes behind an object's header.
+    fn body(&self, object: u64, offset: u16) -> u64 {
+        self.memory.field(object, self.layout.head + offset)
+    }
+
+    fn count(&self, object: u64) -> u64 {
+        Some(self.body(object, 0)).filter(|&count| count < MAX_LENGTH).unwrap_or(0)
+    }
+
+    /// The live object at an address, if there is one.
+    pub(crate) fn get(&self, address: u64) -> Option<Object> {
+        (address >> 16 != 0 && address.is_multiple_of(8)).then_some(())?;
+        let references = if self.layout.is_free_threaded() {
+            let (local, shared) =
+                (self.memory.field(address, 8) >> 32, self.memory.field(address, 16) as i64 >> 2);
+            local.saturating_add_signed(shared)
+        } else {
+            // A freed block starts with a link to the next, and 3.14 keeps flags in the top bits.
+            Some(self.memory.word(address) & ((1 << 48) - 1)).filter(|count| count >> 32 == 0)?
+        };
+        (references > 0).then_some(())?;
+        Some(Object {
+            address,
+            kind: self.kind(self.memory.field(address, self.layout.head - 8))?,
+            references,
+        })
+    }
+
+    /// The text of a string that is short enough for a name.
+    pub(crate) fn name(&self, string: u64) -> Option<String> {
+        self.get(string).filter(|object| object.kind.shape == Shape::Text && self.count(string) <= 512)?;
+        self.layout.string(self.memory, string)
+    }
+
+    /// The block that an object itself lies in.
+    pub(crate) fn extent(&self, &Object { address, ref kind, .. }: &Object) -> Range<u64> {
+        let more = match kind.shape {
+            Shape::Text => {
+                let width = self.layout.text_state(self.memory, address) & 7;
+                return extent(address, u64::from(self.layout.ascii_data) + self.count(address) * width + 1);
+            }
+            Shape::Bytes | Shape::Tuple => {
+                self.count(address).saturating_mul(kind.item_bytes).min(MAX_LENGTH)
+            }
+            _ => 0,
+        };
+        let header = if kind.is_collected && !self.layout.is_free_threaded() { GC_HEADER } else { 0 };
+        extent(address - header, (header + kind.bytes + more).next_multiple_of(8))
+    }
+
+    /// Adds all that an object has, and returns its items.
+    pub(crate) fn read(&self, object: &Object, contents: &mut Contents) -> Items {
+        let (address, kind) = (object.address, &object.kind);
+        self.attributes(object, contents);
+        for &(offset, name) in &kind.fields {
+            let link = if name == 0 { Link::Hidden } else { Link::Member(name) };
+            contents.links.push((link, self.memory.word(address.wrapping_add(offset))));
+        }
+        match kind.shape {
+            Shape::Function => self.closure(address, contents),
+            Shape::Frame | Shape::Generator => contents.frame = self.frame_in(object),
+            Shape::Array => return self.array(address, contents),
+            Shape::ByteArray => contents.buffers.push(extent(self.body(address, 16), self.body(address, 8))),
+            Shape::Numbers => {
+                let width = self.memory.field(self.body(address, 24), 0) >> 32 & 15;
+                contents
+                    .buffers
+                    .push(extent(self.body(address, 8), self.body(address, 16).saturating_mul(width)));
+            }
+            _ => return self.items(object, &mut contents.buffers),
+        }
+        Items::default()
+    }
+
+    /// The dict of an object's attributes, or 0.
+    pub(crate) fn namespace(&self, object: &Object) -> u64 {
+        let (address, kind) = (object.address, &object.kind);
+        let offset = match kind.dict_offset {
+            _ if kind.has_managed_dict && self.layout.is_free_threaded() => -8,
+            _ if kind.has_managed_dict => -24,
+            0 => return 0,
+            offset @ ..0 => offset.wrapping_add((self.extent(object).end - address) as i64),
+            offset => offset,
+        };
+        self.memory.word(address.wrapping_add_signed(offset))
+    }
+
+    fn attributes(&self, object: &Object, contents: &mut Contents) {
+        let (address, kind, namespace) = (object.address, &object.kind, self.namespace(object));
+        let values = match self.layout.minor {
+            _ if !kind.has_managed_dict => 0,
+            11 => self.memory.word(address - 32),
+            12 if namespace & 1 == 1 => namespace.wrapping_add(1),
+            // Their header says whether they are still in use.
+            13.. if kind.has_inline_values && self.memory.word(address + kind.bytes) >> 24 & 0xff != 0 => {
+                address + kind.bytes
+            }
+            _ => 0,
+        };
+        let items = if values != 0 {
+            self.entries(kind.shared_keys, values, &mut Vec::new())
+        } else if let Some(dict) = self.get(namespace).filter(|dict| dict.kind.shape == Shape::Dict) {
+            self.items(&dict, &mut contents.buffers)
+        } else {
+            return;
+        };
+        let pairs = (0..items.slots.min(MAX_ATTRIBUTES)).map(|index| items.at(self.memory, index));
+        contents.links.extend(pairs.map(|(name, value)| (Link::Attribute(name), value)));
+    }
+
+    /// A NumPy array. Its fields are part of NumPy's ABI.
+    fn array(&self, array: u64, contents: &mut Contents) -> Items {
+        let [data, rank, sizes, strides, base, description, flags] =
+            [0, 8, 16, 24, 32, 40, 48].map(|offset| self.body(array, offset));
+        let axis = |table: u64, index: u64| self.memory.word(table.wrapping_add(8 * index));
+        let rank = u64::from(rank as u32).min(MAX_DIMENSIONS);
+        let count = (0..rank).map(|index| axis(sizes, index)).fold(1, u64::saturating_mul);
+        // NumPy 2 has moved the size of an element, and left zeros in its place or flags.
+        let (code, old_width, new_width) =
+            (self.body(description, 8) >> 8 & 0xff, self.body(description, 16), self.body(description, 24));
+        let is_old = self.body(description, 8) >> 24 & 0xff != 0 || new_width == 0 || new_width >> 32 != 0;
+        let width = if is_old { u64::from(old_width as u32) } else { new_width };
+        let bytes = count.saturating_mul(width).min(MAX_LENGTH);
+        contents.buffers.extend((rank > 0).then(|| extent(sizes, 16 * rank)).filter(|_| strides != 0));
+        contents.links.push((Link::Base, base));
+        if flags & OWNS_DATA == 0 {
+            contents.view = Some((data, bytes));
+            return Items::default();
+        }
+        contents.buffers.push(extent(data, bytes));
+        if code == u64::from(b'O') { Items::array(data, bytes / 8) } else { Items::default() }
+    }
+}

@@ -1,0 +1,114 @@
+//! Finds an interpreter's threads and modules.
+//!
+//! The offsets on the way move between patch releases, so each step is found by what points back.
+
+use tracer_common::arch::ADDRESSES;
+use tracer_common::capture;
+
+use super::{Object, Objects, Shape};
+use crate::cpython::{INTERPRETER_WORDS, Layout, THREAD_INTERPRETER};
+use crate::remote::Readable;
+
+/// The main interpreter's address is within this many words of `_PyRuntime`.
+const RUNTIME_WORDS: u64 = 160;
+/// A thread state's references are within this many words of its start.
+const THREAD_WORDS: u64 = 32;
+/// Its links to the state before and after.
+const PREVIOUS: u16 = 0;
+const NEXT: u16 = 8;
+const MAX_THREADS: usize = 4096;
+const MAX_DEPTH: usize = 4096;
+/// Of all threads together, whether or not they turn out to be frames.
+const MAX_FRAMES: usize = 1 << 16;
+const CHAIN_READS: usize = 3;
+const MAX_MODULES: u64 = 1 << 16;
+
+/// A process's main interpreter.
+#[derive(Clone, Copy)]
+pub(crate) struct Runtime {
+    pub(super) layout: Layout,
+    pub(super) metatype: u64,
+    interpreter: u64,
+    /// Where it has the address of its first thread state.
+    threads: u64,
+    /// `sys.modules`.
+    modules: u64,
+}
+
+fn words(memory: &impl Readable, start: u64, count: u64) -> impl Iterator<Item = (u64, u64)> {
+    let slots = (0..count).map(move |index| start.wrapping_add(8 * index));
+    slots
+        .map(|slot| (slot, memory.word(slot)))
+        .filter(|(_, word)| ADDRESSES.contains(word) && word.is_multiple_of(8))
+}
+
+impl Runtime {
+    /// `start` is the address of `_PyRuntime`.
+    pub(crate) fn find(memory: &impl Readable, layout: Layout, start: u64) -> Option<Self> {
+        words(memory, start, RUNTIME_WORDS).find_map(|(_, interpreter)| {
+            let members = || words(memory, interpreter, INTERPRETER_WORDS as u64);
+            let is_first_thread = |&(_, state): &(u64, u64)| {
+                memory.field(state, THREAD_INTERPRETER) == interpreter
+                    && memory.field(state, PREVIOUS) == 0
+                    && memory.field(state, layout.probe.thread_id) != 0
+            };
+            let (threads, _) = members().find(is_first_thread)?;
+            members().filter(|&(_, member)| layout.is_a(memory, member, "dict")).find_map(|(_, dict)| {
+                let metatype = memory.field(memory.field(dict, layout.head - 8), layout.head - 8);
+                let runtime = Self { layout, metatype, interpreter, threads, modules: 0 };
+                let objects = Objects::new(memory, &runtime);
+                objects.lookup(dict, "_getframe", MAX_MODULES)?;
+                Some(Self { modules: objects.lookup(dict, "modules", MAX_MODULES)?, ..runtime })
+            })
+        })
+    }
+
+    fn threads(&self, memory: &impl Readable) -> impl Iterator<Item = u64> {
+        let states =
+            std::iter::successors(Some(memory.word(self.threads)), |&state| Some(memory.field(state, NEXT)));
+        states
+            .take_while(|&state| memory.field(state, THREAD_INTERPRETER) == self.interpreter)
+            .take(MAX_THREADS)
+    }
+
+    /// The frames of all threads with their code: the oldest thread's first, and each before those that it has called.
+    ///
+    /// A chain breaks off at a frame that returns while it is read, so the longest of a few counts. `refresh` comes before each.
+    pub(crate) fn frames<M: Readable>(
+        &self,
+        objects: &Objects<'_, M>,
+        refresh: impl Fn(),
+    ) -> Vec<(u64, u64)> {
+        let (memory, probe) = (objects.memory, &self.layout.probe);
+        let chain = |state| {
+            refresh();
+            let caller = |&frame: &u64| Some(memory.field(frame, probe.frame_previous));
+            let frames = std::iter::successors(Some(capture::top_frame(memory, probe, state)), caller);
+            Vec::from_iter(frames.take_while(|&frame| frame != 0).take(MAX_DEPTH))
+        };
+        let stack = |state| (0..CHAIN_READS).map(|_| chain(state)).max_by_key(Vec::len).unwrap_or_default();
+        let frames = self.threads(memory).flat_map(stack).take(MAX_FRAMES);
+        let mut frames: Vec<_> = frames.filter_map(|frame| Some((frame, objects.code(frame)?))).collect();
+        frames.reverse();
+        frames
+    }
+
+    /// Each module, with the string that names it.
+    pub(crate) fn modules<M: Readable>(&self, objects: &Objects<'_, M>) -> Vec<(u64, Object)> {
+        let items =
+            objects.get(self.modules).map(|dict| objects.items(&dict, &mut Vec::new())).unwrap_or_default();
+        let entries = (0..items.slots.min(MAX_MODULES)).map(|index| items.at(objects.memory, index));
+        let modules = entries.filter_map(|(name, module)| Some((name, objects.get(module)?)));
+        modules.filter(|(_, module)| module.kind.shape == Shape::Module).collect()
+    }
+
+    /// The words of the threads' states, some of which are references.
+    ///
+    /// The interpreter's own are left out: its free lists and caches point to objects that they do not keep.
+    pub(crate) fn state(&self, memory: &impl Readable) -> Vec<u64> {
+        self.threads(memory)
+            .flat_map(|state| words(memory, state, THREAD_WORDS))
+            .map(|(_, word)| word)
+            .collect()
+    }
+}

@@ -1,0 +1,182 @@
+//! What a type says about the layout of its instances.
+
+use std::rc::Rc;
+
+use super::{MAX_FIELDS, Objects};
+use crate::remote::Readable;
+
+/// Types, and addresses that turned out to be none. Beyond this the cache starts again.
+const MAX_TYPES: usize = 1 << 16;
+const MAX_BASES: usize = 32;
+/// Offsets behind a type's header.
+const NAME: u16 = 8;
+const BASIC_SIZE: u16 = 16;
+const ITEM_SIZE: u16 = 24;
+const FLAGS: u16 = 152;
+const WEAK_LIST: u16 = 192;
+const MEMBERS: u16 = 224;
+const BASE: u16 = 240;
+const DICT_OFFSET: u16 = 272;
+/// Its flags.
+const INLINE_VALUES: u64 = 1 << 2;
+const MANAGED_DICT: u64 = 1 << 4;
+const HEAP_TYPE: u64 = 1 << 9;
+const READY: u64 = 1 << 12;
+const COLLECTED: u64 = 1 << 14;
+/// A `PyMemberDef`, and its two codes for a reference.
+const MEMBER_BYTES: u64 = 40;
+const OBJECT_MEMBERS: [u32; 2] = [6, 16];
+
+/// The built-in type from which a type has its layout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Shape {
+    /// Any word may be a reference.
+    Plain,
+    /// None is one that keeps anything worth finding.
+    Atom,
+    Text,
+    Bytes,
+    ByteArray,
+    /// `array.array`.
+    Numbers,
+    Tuple,
+    List,
+    Dict,
+    Set,
+    Deque,
+    /// `queue.SimpleQueue`, from 3.13.
+    Ring,
+    Array,
+    Tensor,
+    Function,
+    Frame,
+    Generator,
+    Module,
+    Class,
+}
+
+impl Shape {
+    fn of(name: &str) -> Option<Self> {
+        Some(match name {
+            "int" | "float" | "complex" | "code" | "weakref" | "weakproxy" | "weakcallableproxy" => {
+                Self::Atom
+            }
+            "weakref.ReferenceType" | "weakref.ProxyType" | "weakref.CallableProxyType" => Self::Atom,
+            "str" => Self::Text,
+            "bytes" => Self::Bytes,
+            "bytearray" => Self::ByteArray,
+            "array.array" => Self::Numbers,
+            "tuple" => Self::Tuple,
+            "list" => Self::List,
+            "dict" => Self::Dict,
+            "set" | "frozenset" => Self::Set,
+            "collections.deque" => Self::Deque,
+            "_queue.SimpleQueue" => Self::Ring,
+            "numpy.ndarray" => Self::Array,
+            "torch._C.TensorBase" | "torch._C._TensorBase" => Self::Tensor,
+            "function" => Self::Function,
+            "frame" => Self::Frame,
+            "generator" | "coroutine" | "async_generator" => Self::Generator,
+            "module" => Self::Module,
+            "type" => Self::Class,
+            _ => return None,
+        })
+    }
+}
+
+pub(crate) struct Type {
+    pub(crate) address: u64,
+    pub(crate) name: String,
+    pub(crate) shape: Shape,
+    pub(super) bytes: u64,
+    pub(super) item_bytes: u64,
+    pub(super) is_collected: bool,
+    pub(super) dict_offset: i64,
+    pub(super) has_managed_dict: bool,
+    pub(super) has_inline_values: bool,
+    /// The names of the attributes that its instances keep without a dict.
+    pub(super) shared_keys: u64,
+    /// The offset of each word that may be a reference, with its name as a C string, or 0.
+    pub(super) fields: Vec<(u64, u64)>,
+}
+
+impl Type {
+    /// Whether its instances refer to nothing.
+    pub(crate) fn is_leaf(&self) -> bool {
+        let is_bare = self.fields.is_empty() && self.dict_offset == 0 && !self.has_managed_dict;
+        is_bare && matches!(self.shape, Shape::Plain | Shape::Atom | Shape::Text | Shape::Bytes)
+    }
+}
+
+impl<M: Readable> Objects<'_, M> {
+    pub(crate) fn kind(&self, address: u64) -> Option<Rc<Type>> {
+        let mut types = self.types.borrow_mut();
+        if types.len() >= MAX_TYPES {
+            types.clear();
+        }
+        types.entry(address).or_insert_with(|| self.read_type(address).map(Rc::new)).clone()
+    }
+
+    fn read_type(&self, address: u64) -> Option<Type> {
+        let type_of = |&object: &u64| Some(self.memory.field(object, self.layout.head - 8));
+        let (flags, bytes) = (self.body(address, FLAGS), self.body(address, BASIC_SIZE));
+        let is_type = std::iter::successors(type_of(&address), type_of).take(4).any(|it| it == self.metatype);
+        (is_type && flags & READY != 0 && (u64::from(self.layout.head)..1 << 20).contains(&bytes))
+            .then_some(())?;
+
+        let base = |&kind: &u64| Some(self.body(kind, BASE)).filter(|&base| base != 0);
+        let bases: Vec<u64> = std::iter::successors(Some(address), base).take(MAX_BASES).collect();
+        let builtin = bases.iter().find_map(|&base| {
+            let name = self.memory.text(self.body(base, NAME))?;
+            // A class of the user's may have a built-in's name, but never a dotted one.
+            let is_genuine = self.body(base, FLAGS) & HEAP_TYPE == 0 || name.contains('.');
+            Some((Shape::of(&name).filter(|_| is_genuine)?, self.body(base, BASIC_SIZE)))
+        });
+        let (shape, first) = match builtin {
+            Some((Shape::Generator, _)) if self.layout.minor <= 10 => (Shape::Plain, self.layout.head.into()),
+            Some((Shape::Ring, _)) if self.layout.minor <= 12 => (Shape::Plain, self.layout.head.into()),
+            Some((Shape::Tensor, _)) => (Shape::Tensor, self.layout.head.into()),
+            other => other.unwrap_or((Shape::Plain, self.layout.head.into())),
+        };
+        let (dict_offset, item_bytes) =
+            (self.body(address, DICT_OFFSET) as i64, self.body(address, ITEM_SIZE));
+        let members: Vec<_> = bases.iter().flat_map(|&base| self.members(base)).collect();
+        let name_at = |offset| members.iter().find(|member| member.0 == offset).map_or(0, |member| member.1);
+        let unowned = [dict_offset as u64, self.body(address, WEAK_LIST)];
+        // A subclass of a type with items keeps its own fields behind those.
+        let end = if item_bytes != 0 && shape != Shape::Plain { 0 } else { bytes };
+        let offsets =
+            (first.min(bytes).next_multiple_of(8)..end).step_by(8).filter(|offset| !unowned.contains(offset));
+        let has_managed_dict = self.layout.minor >= 11 && flags & MANAGED_DICT != 0;
+        let keys = self.layout.type_shared_keys;
+        Some(Type {
+            address,
+            name: self.memory.text(self.body(address, NAME))?,
+            shape,
+            bytes,
+            item_bytes,
+            is_collected: flags & COLLECTED != 0,
+            dict_offset,
+            has_managed_dict,
+            has_inline_values: flags & INLINE_VALUES != 0,
+            shared_keys: if has_managed_dict && flags & HEAP_TYPE != 0 {
+                self.memory.field(address, keys)
+            } else {
+                0
+            },
+            fields: offsets.take(MAX_FIELDS as usize).map(|offset| (offset, name_at(offset))).collect(),
+        })
+    }
+
+    /// The offset and the name of each reference that a type declares.
+    fn members(&self, kind: u64) -> impl Iterator<Item = (u64, u64)> {
+        let table = self.body(kind, MEMBERS);
+        let member = move |index| {
+            [0, 8, 16].map(|field| self.memory.field(table.wrapping_add(index * MEMBER_BYTES), field))
+        };
+        let members = (0..MAX_FIELDS).map(member).take_while(|[name, ..]| *name != 0);
+        members
+            .filter(|[_, code, _]| OBJECT_MEMBERS.contains(&(*code as u32)))
+            .map(|[name, _, offset]| (offset, name))
+    }
+}

@@ -1,0 +1,44 @@
+//! AArch64.
+
+/// Whether the kernel must single-step the instruction with which `code` starts. It simulates those that use the program counter.
+pub(crate) fn is_stepped(code: &[u8]) -> bool {
+    // Masks and values: `b` and `bl`, `cbz` and `tbz`, `b.cond`, `br` and `ret`, `adr` and `adrp`, and loads of literals.
+    const SIMULATED: [(u32, u32); 6] = [
+        (0x7c00_0000, 0x1400_0000),
+        (0x7c00_0000, 0x3400_0000),
+        (0xff00_0010, 0x5400_0000),
+        (0xff9f_fc1f, 0xd61f_0000),
+        (0x1f00_0000, 0x1000_0000),
+        (0x3f00_0000, 0x1800_0000),
+    ];
+    let instruction = code.first_chunk().map_or(0, |&bytes| u32::from_le_bytes(bytes));
+    SIMULATED.iter().all(|&(mask, value)| instruction & mask != value)
+}
+
+/// Always the start. The first instruction may sign the return address, and a return probe that replaced
+/// it afterwards would kill the job.
+pub(crate) fn cheapest_point(_code: &[u8]) -> u64 {
+    0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_instructions_that_use_the_program_counter_are_simulated() {
+        let (simulated, stepped) =
+            ([0xb400_0a60, 0x9000_08a1, 0x17ff_ff00, 0xd65f_03c0], [0xa9bd_7bfd, 0xd503_233f]);
+        assert_eq!(
+            simulated.map(|word| is_stepped(&u32::to_le_bytes(word))),
+            [false; 4],
+            "cbz, adrp, b, ret"
+        );
+        assert_eq!(stepped.map(|word| is_stepped(&u32::to_le_bytes(word))), [true; 2], "stp, paciasp");
+    }
+
+    #[test]
+    fn the_signing_of_a_return_address_is_not_passed_over() {
+        assert_eq!(cheapest_point(&[0xd503_233f, 0xb400_0a60].map(u32::to_le_bytes).concat()), 0);
+    }
+}

@@ -1,0 +1,87 @@
+//! Follows which GPU each thread of a process is using, since few allocation calls say.
+
+use rustc_hash::FxHashMap;
+use tracer_common::event::Call;
+
+/// Threads, and contexts. Beyond that, all are forgotten and their GPUs are unknown.
+const MAX_KNOWN: usize = 4096;
+const MAX_DEPTH: usize = 16;
+
+#[derive(Default)]
+struct Thread {
+    /// Its contexts' GPUs, the current one last.
+    stack: Vec<Option<u8>>,
+    /// Whether the runtime has just been told a GPU, so that the next context is that one's.
+    was_told: bool,
+}
+
+/// GPUs have the process's own numbers here.
+#[derive(Default)]
+pub(crate) struct Contexts {
+    devices: FxHashMap<u64, u8>,
+    threads: FxHashMap<u64, Thread>,
+}
+
+impl Contexts {
+    /// Takes a [`tracer_common::event::Kind::Bind`].
+    pub(crate) fn bind(&mut self, thread: u64, call: Call, subject: u64, device: u64) {
+        if self.devices.len().max(self.threads.len()) >= MAX_KNOWN {
+            *self = Self::default();
+        }
+        let Thread { stack, was_told } = self.threads.entry(thread).or_default();
+        let told = stack.last().copied().flatten().filter(|_| *was_told);
+        *was_told = call == Call::DeviceSet;
+        if matches!(call, Call::DeviceSet | Call::ContextSet | Call::ContextPop) {
+            stack.pop();
+        }
+        match call {
+            Call::DeviceSet => stack.push(Some(subject as u8)),
+            Call::ContextSet | Call::ContextPush if subject != 0 => {
+                let learnt = told.filter(|_| call == Call::ContextSet);
+                learnt.into_iter().for_each(|device| _ = self.devices.entry(subject).or_insert(device));
+                stack.push(self.devices.get(&subject).copied());
+            }
+            Call::ContextRetain => _ = self.devices.insert(subject, device as u8),
+            Call::ContextCreate | Call::ContextCreateWithParams => {
+                self.devices.insert(subject, device as u8);
+                stack.push(Some(device as u8));
+            }
+            _ => {}
+        }
+        stack.drain(..stack.len().saturating_sub(MAX_DEPTH));
+    }
+
+    /// The GPU of all the contexts that are known, if they have but one.
+    pub(crate) fn sole(&self) -> Option<u8> {
+        let first = *self.devices.values().next()?;
+        self.devices.values().all(|&device| device == first).then_some(first)
+    }
+
+    /// Their changes are no longer seen.
+    pub(crate) fn forget_threads(&mut self) {
+        self.threads.clear();
+    }
+
+    pub(crate) fn current(&self, thread: u64) -> Option<u8> {
+        *self.threads.get(&thread)?.stack.last()?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_context_from_before_the_trace_is_unknown_until_the_runtime_names_its_gpu() {
+        let mut contexts = Contexts::default();
+        let mut step = |thread, call, subject| {
+            contexts.bind(thread, call, subject, 3);
+            contexts.current(thread)
+        };
+        assert_eq!(step(1, Call::ContextSet, 0xa0), None);
+        assert_eq!([step(1, Call::DeviceSet, 2), step(1, Call::ContextSet, 0xa0)], [Some(2); 2]);
+        assert_eq!([step(2, Call::ContextRetain, 0xb0), step(2, Call::ContextSet, 0xb0)], [None, Some(3)]);
+        assert_eq!([step(2, Call::ContextPush, 0xa0), step(2, Call::ContextPop, 0)], [Some(2), Some(3)]);
+        assert_eq!(step(1, Call::ContextSet, 0xc0), None);
+    }
+}

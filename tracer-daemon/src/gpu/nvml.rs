@@ -1,0 +1,137 @@
+//! Reads each GPU's capacity and processes from NVML, where that is installed.
+//!
+//! A busy driver can take seconds to answer, so a thread of its own asks, and the latest answer is used.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use nvml_wrapper::Nvml;
+use nvml_wrapper::enums::device::UsedGpuMemory;
+use tracer_core::model::{DeviceUse, Pid};
+
+const PAUSE: Duration = Duration::from_millis(250);
+const MAX_GPUS: u32 = 256;
+
+#[derive(Clone, Debug, Default)]
+struct Card {
+    index: u32,
+    uuid: String,
+    capacity: u64,
+    free: u64,
+    processes: Vec<(Pid, u64)>,
+}
+
+fn read(nvml: &Nvml, index: u32) -> Option<Card> {
+    let device = nvml.device_by_index(index).ok()?;
+    let memory = device.memory_info().ok()?;
+    let processes = device.running_compute_processes().unwrap_or_default().into_iter();
+    let processes = processes.filter_map(|process| match process.used_gpu_memory {
+        UsedGpuMemory::Used(bytes) => Some((process.pid, bytes)),
+        UsedGpuMemory::Unavailable => None,
+    });
+    let uuid = device.uuid().unwrap_or_default();
+    Some(Card { index, uuid, capacity: memory.total, free: memory.free, processes: processes.collect() })
+}
+
+/// Its thread ends when this is dropped.
+#[derive(Default)]
+pub(crate) struct Monitor(Option<Arc<Mutex<Vec<Card>>>>);
+
+impl Monitor {
+    pub(crate) fn has_started(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub(crate) fn start(&mut self) {
+        let latest = Arc::downgrade(self.0.insert(Arc::default()));
+        let ask = move || {
+            let loaded = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init();
+            let nvml = loaded.inspect_err(|error| tracing::info!("no NVML: {error}")).ok()?;
+            loop {
+                let count = nvml.device_count().unwrap_or(0).min(MAX_GPUS);
+                let cards = (0..count).filter_map(|index| read(&nvml, index)).collect();
+                *latest.upgrade()?.lock().unwrap_or_else(PoisonError::into_inner) = cards;
+                std::thread::sleep(PAUSE);
+            }
+        };
+        // Without the thread there are only no totals.
+        let _ = std::thread::Builder::new().name("nvml".into()).spawn::<_, Option<()>>(ask);
+    }
+
+    fn cards(&self) -> Vec<Card> {
+        self.0
+            .as_ref()
+            .map(|cards| cards.lock().unwrap_or_else(PoisonError::into_inner).clone())
+            .unwrap_or_default()
+    }
+
+    /// The GPU that an entry of `CUDA_VISIBLE_DEVICES` names: by its number, or by the start of its UUID.
+    pub(crate) fn index_of(&self, entry: &str) -> Option<u32> {
+        let by_uuid = || Some(self.cards().iter().find(|card| card.uuid.starts_with(entry))?.index);
+        entry
+            .parse()
+            .ok()
+            .filter(|&index| index < MAX_GPUS)
+            .or_else(|| entry.starts_with("GPU-").then(by_uuid)?)
+    }
+
+    /// Adds what NVML knows to the ledger's figures.
+    pub(crate) fn complete(&self, devices: &mut Vec<DeviceUse>, is_in_job: impl Fn(Pid) -> bool) {
+        let cards = self.cards();
+        let held = |card: &Card| {
+            let own = card.processes.iter().filter(|(pid, _)| is_in_job(*pid));
+            own.map(|&(_, bytes)| bytes).reduce(u64::saturating_add)
+        };
+        let used: Vec<_> = cards.iter().filter(|card| held(card).is_some()).collect();
+        if devices.is_empty() {
+            devices.extend(
+                used.iter().map(|card| DeviceUse { device: Some(card.index), ..DeviceUse::default() }),
+            );
+        }
+        // A container numbers its GPUs afresh, but keeps their order. So the job's own presence is the surer link.
+        let in_order = if used.len() == devices.len() { &used[..] } else { &[] };
+        for (place, device) in devices.iter_mut().enumerate() {
+            let by_number = || cards.iter().find(|card| Some(card.index) == device.device);
+            let Some(card) = in_order
+                .get(place)
+                .copied()
+                .or_else(by_number)
+                .filter(|card| used.is_empty() || held(card).is_some())
+            else {
+                continue;
+            };
+            device.job_bytes = held(card);
+            // A framework with a limit of its own can go no further than that.
+            device.capacity_bytes = device.capacity_bytes.or(Some(card.capacity));
+            device.free_bytes = Some(device.free_bytes.unwrap_or(u64::MAX).min(card.free));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_on_one_gpu_gets_that_ones_figures_whatever_it_calls_it() {
+        let card = |index, pid| Card {
+            index,
+            capacity: 80 + u64::from(index),
+            processes: vec![(pid, 9)],
+            ..Card::default()
+        };
+        let monitor = Monitor(Some(Arc::new(Mutex::new(vec![card(0, 100), card(1, 7)]))));
+        let complete = |numbers: &[u32], job: Pid| {
+            let mut devices = numbers
+                .iter()
+                .map(|&index| DeviceUse { device: Some(index), ..DeviceUse::default() })
+                .collect();
+            monitor.complete(&mut devices, |pid| pid == job);
+            devices.iter().map(|used| (used.capacity_bytes, used.job_bytes)).collect::<Vec<_>>()
+        };
+        assert_eq!(complete(&[0], 7), [(Some(81), Some(9))]);
+        assert_eq!(complete(&[], 7), [(Some(81), Some(9))]);
+        assert_eq!(complete(&[0, 1], 7), [(None, None), (Some(81), Some(9))]);
+        assert_eq!(complete(&[0], 8), [(Some(80), None)]);
+    }
+}

@@ -1,0 +1,237 @@
+//! A process's memory, read a page at a time. A page that is not resident is never touched.
+
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+
+use procfs::process::{MMPermissions, MMapPath, MemoryMap};
+use rustc_hash::FxHashMap;
+use tracer_common::arch::ADDRESSES;
+use tracer_common::capture::Memory;
+use tracer_common::ring;
+use tracer_core::model::Pid;
+use tracer_host::process::Resident;
+
+use crate::code::CodeMap;
+use crate::remote::{Readable, Remote};
+use crate::survey::pagemap::{Page, Pagemap};
+use crate::target;
+
+pub(super) const PAGE: u64 = tracer_common::event::PAGE as u64;
+const CACHED_PAGES: usize = 2048;
+/// Pages whose presence is asked at once, and how many such answers are kept.
+const GROUP: u64 = 64;
+const MAX_GROUPS: usize = 1 << 20;
+/// A buffer this large may be untouched for the most part, so some of its pages are tested.
+const SPARSE_BYTES: u64 = 1 << 20;
+const TESTED_PAGES: u64 = 32;
+/// New memory lies within this of the old.
+const GROWTH: u64 = 1 << 30;
+
+/// What a mapping is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Area {
+    /// The heap that `brk` grows.
+    Heap,
+    /// Other private memory that can be written.
+    Anonymous,
+    MainStack,
+    /// Private memory that cannot even be read.
+    Guard,
+    Code,
+    /// Other private pages of a file.
+    File,
+    /// Shared memory or a device's, which is never read.
+    Foreign,
+}
+
+struct Slot {
+    page: u64,
+    age: u32,
+    /// Empty if it could not be read.
+    bytes: Vec<u8>,
+}
+
+pub(super) struct Image {
+    remote: Remote,
+    pagemap: Pagemap,
+    pub(super) code: CodeMap,
+    pub(super) areas: Vec<(Range<u64>, Area)>,
+    /// Whether it can write to shared memory, other than the sampler's ring.
+    pub(super) shares_memory: bool,
+    /// Whether a page was wanted that is in swap.
+    pub(super) has_met_swap: Cell<bool>,
+    pid: Pid,
+    /// A bit for each page of a group that has been seen resident.
+    present: RefCell<FxHashMap<u64, u64>>,
+    slots: RefCell<Vec<Slot>>,
+    age: Cell<u32>,
+}
+
+impl Image {
+    /// `None` once the process has ended.
+    pub(super) fn open(pid: Pid, code: CodeMap) -> Option<Self> {
+        let (remote, pagemap) = (Remote::open(pid), Pagemap::open(pid)?);
+        let maps = target::mappings(pid);
+        let is_shared = |map: &MemoryMap| {
+            target::looks_shared(map)
+                && map.perms.contains(MMPermissions::WRITE)
+                && !target::is_memory_file(map, ring::NAME)
+        };
+        let shares_memory = maps.iter().any(is_shared);
+        let area = |map: MemoryMap| {
+            let area = match &map.pathname {
+                _ if map.perms.contains(MMPermissions::SHARED) => Area::Foreign,
+                _ if map.perms.contains(MMPermissions::EXECUTE) && map.inode != 0 => Area::Code,
+                MMapPath::Path(path) if path.starts_with("/dev") => Area::Foreign,
+                MMapPath::Path(_) => Area::File,
+                _ if !map.perms.contains(MMPermissions::READ) => Area::Guard,
+                _ if !map.perms.contains(MMPermissions::WRITE) => Area::Foreign,
+                MMapPath::Heap => Area::Heap,
+                MMapPath::Stack => Area::MainStack,
+                _ => Area::Anonymous,
+            };
+            (map.address.0..map.address.1, area)
+        };
+        let areas = Some(Vec::from_iter(maps.into_iter().map(area))).filter(|areas| !areas.is_empty())?;
+        let slots = std::iter::repeat_with(|| Slot { page: 0, age: 0, bytes: Vec::new() }).take(CACHED_PAGES);
+        Some(Self {
+            remote,
+            pagemap,
+            code,
+            areas,
+            shares_memory,
+            has_met_swap: Cell::new(false),
+            pid,
+            present: RefCell::default(),
+            slots: RefCell::new(slots.collect()),
+            age: Cell::new(1),
+        })
+    }
+
+    /// Has every page read again when it is next needed.
+    pub(super) fn refresh(&self) {
+        self.age.set(self.age.get().wrapping_add(1));
+    }
+
+    /// Stops trusting that pages are still resident, if any are in swap.
+    pub(super) fn heed_swap(&self) {
+        if Resident::of(self.pid).is_some_and(|resident| resident.swapped > 0) {
+            self.present.borrow_mut().clear();
+        }
+    }
+
+    /// Whether the program that was opened is still there.
+    pub(super) fn is_alive(&self) -> bool {
+        self.pagemap.read(0, &mut [Page::default()]).is_some()
+    }
+
+    /// The mapping that had an address when the image was opened.
+    pub(super) fn area(&self, address: u64) -> Option<&(Range<u64>, Area)> {
+        self.areas
+            .get(self.areas.partition_point(|(range, _)| range.end <= address))
+            .filter(|(range, _)| range.contains(&address))
+    }
+
+    pub(super) fn is_in(&self, address: u64, wanted: &[Area]) -> bool {
+        ADDRESSES.contains(&address) && self.area(address).is_some_and(|(_, area)| wanted.contains(area))
+    }
+
+    /// Whether a word can point to something that the job has allocated, also in memory that it has mapped meanwhile.
+    pub(super) fn is_pointer(&self, word: u64) -> bool {
+        let is_near = || {
+            let next = self.areas.partition_point(|(range, _)| range.end <= word.saturating_sub(GROWTH));
+            self.areas.get(next).is_some_and(|(range, _)| range.start <= word + GROWTH)
+        };
+        ADDRESSES.contains(&word)
+            && match self.area(word) {
+                Some((_, Area::Heap | Area::Anonymous)) => true,
+                None | Some((_, Area::Guard)) => {
+                    word.is_multiple_of(8) && is_near() && self.is_resident(word)
+                }
+                Some(_) => false,
+            }
+    }
+
+    pub(super) fn is_resident(&self, address: u64) -> bool {
+        let (mut present, page) = (self.present.borrow_mut(), address / PAGE);
+        if present.len() >= MAX_GROUPS {
+            present.clear();
+        }
+        let (known, bit) = (present.entry(page / GROUP).or_default(), 1 << (page % GROUP));
+        if *known & bit == 0 {
+            let mut pages = [Page::default(); GROUP as usize];
+            self.pagemap.read(page / GROUP * GROUP * PAGE, &mut pages);
+            *known = pages.iter().rev().fold(0, |bits, page| bits << 1 | u64::from(page.is_present()));
+        }
+        *known & bit != 0
+    }
+
+    /// Whether a page has contents that cannot be read without bringing it back.
+    pub(super) fn is_swapped(&self, address: u64) -> bool {
+        let mut page = [Page::default()];
+        self.pagemap.read(address, &mut page).is_some() && page[0].is_swapped()
+    }
+
+    /// About how much RAM a buffer takes.
+    pub(super) fn footprint(&self, buffer: &Range<u64>) -> u64 {
+        let bytes = buffer.end - buffer.start;
+        if bytes < SPARSE_BYTES || self.is_in(buffer.start, &[Area::Foreign]) {
+            return bytes;
+        }
+        let step = bytes / TESTED_PAGES;
+        let used = (0..TESTED_PAGES).map(|index| buffer.start + step / 2 + index * step);
+        bytes * used.filter(|&page| self.is_resident(page) || self.is_swapped(page)).count() as u64
+            / TESTED_PAGES
+    }
+
+    /// Lends the bytes from an address to the end of its page.
+    fn with<T>(&self, address: u64, read: impl FnOnce(&[u8]) -> T) -> T {
+        let (page, mut slots) = (address / PAGE * PAGE, self.slots.borrow_mut());
+        let slot = &mut slots[(page / PAGE) as usize % CACHED_PAGES];
+        if (slot.page, slot.age) != (page, self.age.get()) {
+            (slot.page, slot.age) = (page, self.age.get());
+            let is_safe =
+                ADDRESSES.contains(&page) && !self.is_in(page, &[Area::Foreign]) && self.is_resident(page);
+            self.has_met_swap.set(
+                self.has_met_swap.get() || !is_safe && self.area(page).is_some() && self.is_swapped(page),
+            );
+            slot.bytes.resize(PAGE as usize, 0);
+            let count = if is_safe { self.remote.read(page, &mut slot.bytes) } else { 0 };
+            slot.bytes.truncate(count);
+        }
+        read(slot.bytes.get((address - page) as usize..).unwrap_or_default())
+    }
+
+    /// A library's constants, from its file. A fork maps them only as it uses them.
+    fn constant(&self, address: u64, length: usize) -> Option<Vec<u8>> {
+        self.is_in(address, &[Area::File, Area::Code]).then_some(())?;
+        let bytes = self
+            .code
+            .0
+            .iter()
+            .find_map(|region| region.library.module.bytes_at(address.wrapping_sub(region.bias)))?;
+        Some(bytes[..length.min(bytes.len())].to_vec())
+    }
+}
+
+impl Memory for Image {
+    fn word(&self, address: u64) -> u64 {
+        self.with(address, |bytes| bytes.first_chunk().map_or(0, |&word| u64::from_le_bytes(word)))
+    }
+}
+
+impl Readable for Image {
+    fn some_bytes(&self, address: u64, length: usize) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        while bytes.len() < length {
+            let before = bytes.len();
+            self.with(address.wrapping_add(before as u64), |page| {
+                bytes.extend(page.iter().take(length - before))
+            });
+            if bytes.len() == before {
+                return self.constant(address, length).unwrap_or(bytes);
+            }
+        }
+        bytes
+    }
+}

@@ -1,0 +1,114 @@
+//! Finds what keeps memory alive, by reading a process from outside while it runs on.
+
+mod choice;
+mod hunt;
+mod image;
+pub(crate) mod inventory;
+mod naming;
+mod native;
+mod ranking;
+mod roots;
+mod search;
+pub(crate) mod seeker;
+mod way;
+
+use std::cell::OnceCell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use tracer_core::model::Pid;
+use tracer_host::process::stat;
+
+use crate::code::CodeMap;
+use crate::cpython::objects::{Objects, Runtime};
+use crate::system::thread_seconds;
+use crate::thrift;
+use image::Image;
+use native::Natives;
+use roots::PythonRoots;
+use search::Lens;
+
+/// The CPU time of one search, and its elapsed time on a busy machine.
+const CPU_SECONDS: f64 = 9.5;
+const PATIENCE: Duration = Duration::from_secs(30);
+/// The part of a ration that is kept for confirming what was found.
+const RESERVE: u32 = 10;
+
+/// One program in one process, to be read.
+pub(crate) struct Subject {
+    pid: Pid,
+    code: CodeMap,
+    /// Whether its malloc is glibc's.
+    has_chunks: bool,
+    roots: OnceCell<PythonRoots>,
+}
+
+impl Subject {
+    pub(crate) fn new(pid: Pid, code: CodeMap, has_chunks: bool) -> Self {
+        Self { pid, code, has_chunks, roots: OnceCell::new() }
+    }
+
+    fn runtime(&self, image: &Image) -> Option<Runtime> {
+        self.code.0.iter().find_map(|region| {
+            let interpreter = region.library.interpreter.as_ref()?;
+            Runtime::find(
+                image,
+                *interpreter.layout.as_ref().ok()?,
+                interpreter.runtime.wrapping_add(region.bias),
+            )
+        })
+    }
+
+    /// Whether it has an interpreter, which may be one that cannot be read.
+    fn has_python(&self) -> bool {
+        self.code.0.iter().any(|region| region.library.interpreter.is_some())
+    }
+
+    fn threads(&self) -> usize {
+        stat(self.pid).map_or(usize::MAX, |stat| stat.num_threads as usize)
+    }
+
+    /// `None` once the process has ended.
+    fn read<T>(&self, work: impl FnOnce(&Lens<'_>, Option<&PythonRoots>) -> T) -> Option<T> {
+        let image = Image::open(self.pid, self.code.clone())?;
+        let runtime = self.roots.get().map(|roots| roots.runtime).or_else(|| self.runtime(&image));
+        let objects = runtime.map(|runtime| Objects::new(&image, &runtime));
+        let roots = runtime
+            .zip(objects.as_ref())
+            .map(|(runtime, objects)| self.roots.get_or_init(|| PythonRoots::read(runtime, objects)));
+        Some(work(&Lens { image: &image, objects, natives: Natives::new(&image, self.has_chunks) }, roots))
+    }
+}
+
+/// What one search may take.
+#[derive(Clone)]
+struct Ration {
+    nodes: usize,
+    cpu_end: f64,
+    end: Instant,
+    is_called_off: Arc<AtomicBool>,
+}
+
+impl Ration {
+    fn new(pid: Pid, is_called_off: Arc<AtomicBool>) -> Self {
+        let nodes = thrift::search_nodes(pid);
+        Self { nodes, cpu_end: thread_seconds() + CPU_SECONDS, end: Instant::now() + PATIENCE, is_called_off }
+    }
+
+    fn with_reserve(&self) -> Self {
+        let (cpu_end, end) = (self.cpu_end - CPU_SECONDS / f64::from(RESERVE), self.end - PATIENCE / RESERVE);
+        Self { cpu_end, end, ..self.less(self.nodes / RESERVE as usize) }
+    }
+
+    /// What is left beside a tree of so many nodes.
+    fn less(&self, nodes: usize) -> Self {
+        Self { nodes: self.nodes.saturating_sub(nodes), ..self.clone() }
+    }
+
+    fn is_spent(&self) -> bool {
+        self.is_called_off.load(Ordering::Relaxed)
+            || Instant::now() > self.end
+            || thread_seconds() > self.cpu_end
+    }
+}

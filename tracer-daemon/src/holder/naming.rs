@@ -1,0 +1,183 @@
+//! Puts a path into the user's own terms. A name is shown only if it cannot be a value.
+
+use std::ops::Range;
+
+use tracer_core::blame::file_name;
+use tracer_core::model::{Pattern, Root, Scope, Variable};
+
+use super::image::Image;
+use super::roots;
+use super::search::{Kind, Lens, Node};
+use crate::cpython::objects::Link;
+use crate::remote::Readable;
+
+const MAX_NAME_CHARS: usize = 64;
+/// A longer key, or one with more digits, may be a token or a record's id.
+const MAX_KEY_CHARS: usize = 32;
+const MAX_KEY_DIGITS: usize = 4;
+/// The dicts in which `torch.nn.Module` keeps what its user knows as attributes.
+const TORCH_NAMESPACES: [&str; 3] = ["._modules", "._parameters", "._buffers"];
+
+fn is_identifier(name: &str) -> bool {
+    let is_word = name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
+    is_word
+        && name.chars().next().is_some_and(|first| !first.is_numeric())
+        && name.chars().count() <= MAX_NAME_CHARS
+}
+
+fn is_plain(name: &str, most: usize) -> bool {
+    is_identifier(name)
+        && name.chars().count() <= most
+        && name.chars().filter(|letter| letter.is_numeric()).count() <= MAX_KEY_DIGITS
+}
+
+fn is_plain_key(key: &str) -> bool {
+    is_plain(key, MAX_KEY_CHARS)
+}
+
+/// The global that has an address, and its name; or without symbols, the address alone.
+pub(super) fn global(image: &Image, address: u64) -> Option<(Range<u64>, String, String)> {
+    image.code.0.iter().find_map(|region| {
+        let (module, own) = (&region.library.module, address.wrapping_sub(region.bias));
+        let data = module.writable().find(|data| data.contains(&own))?;
+        let file = file_name(&module.path).to_owned();
+        let (range, name) = module.variable_at(own).unwrap_or_else(|| (data, format!("{file}+{own:#x}")));
+        let name =
+            cpp_demangle::Symbol::new(&name).ok().and_then(|symbol| symbol.demangle().ok()).unwrap_or(name);
+        Some((range.start.wrapping_add(region.bias)..range.end.wrapping_add(region.bias), name, file))
+    })
+}
+
+/// What the nodes of a trail are, from its root on. `guide` says which of its links stand for several.
+pub(super) fn describe(lens: &Lens<'_>, trail: &[Node], guide: &[Link]) -> Option<Variable> {
+    let (root, mut variable) = (trail.first()?, Variable::default());
+    let objects = lens.objects.as_ref();
+    let text = |string| objects?.name(string);
+    let name = |string| text(string).filter(|name| is_identifier(name)).unwrap_or("<unnamed>".into());
+    match (root.kind, root.link, trail.get(1).map(|node| node.link)) {
+        (Kind::Frame, ..) => {
+            let (function, line) = objects?.position(root.address)?;
+            (variable.root, variable.scope) =
+                (Root::Local, Some(Scope { function: function.name, file: function.file, line }));
+        }
+        (Kind::Object, Link::Attribute(module), _) => {
+            variable.path =
+                text(module).filter(|it| it.split('.').all(is_identifier)).unwrap_or("<module>".into())
+        }
+        (Kind::State, ..) => (variable.root, variable.path) = (Root::Interpreter, "<interpreter>".into()),
+        (Kind::Words, _, Some(Link::Word(slot))) => {
+            match roots::stacks(lens.image).into_iter().find(|(stack, _)| stack.contains(&slot)) {
+                Some((_, 0)) => (variable.root, variable.path) = (Root::Thread, "<main thread>".into()),
+                Some((_, id)) => (variable.root, variable.path) = (Root::Thread, format!("<thread {id}>")),
+                None => {
+                    let (_, name, module) = global(lens.image, slot)?;
+                    (variable.root, variable.path, variable.module) =
+                        (Root::NativeGlobal, name, Some(module));
+                }
+            }
+        }
+        _ => return None,
+    }
+    let type_name = |node: &Node| Some(objects?.kind(node.class)?.name.clone());
+    for (index, pair) in trail.windows(2).enumerate() {
+        let (path, [parent, child]) = (&mut variable.path, [&pair[0], &pair[1]].map(type_name));
+        let in_torch = TORCH_NAMESPACES.iter().find_map(|name| path.strip_suffix(name)).map(str::len);
+        let step = match guide.get(index).copied().unwrap_or(pair[1].link) {
+            Link::Local(string) if index == 0 => name(string),
+            Link::Local(string) => format!(".<locals>.{}", name(string)),
+            Link::Closure(string) => format!(".<closure>.{}", name(string)),
+            // An object's attributes may be the keys of a dict.
+            Link::Attribute(string) => format!(
+                ".{}",
+                text(string).filter(|name| is_plain(name, MAX_NAME_CHARS)).unwrap_or("<unnamed>".into())
+            ),
+            // Before 3.11 a generator's frame is an object of its own.
+            Link::Member(_)
+                if child.as_deref() == Some("frame") && parent.as_deref() != Some("traceback") =>
+            {
+                String::new()
+            }
+            Link::Member(string) => format!(".{}", lens.image.text(string).filter(|it| is_identifier(it))?),
+            Link::Key(key) => match text(key).filter(|key| is_plain_key(key)) {
+                Some(key) if in_torch.is_some() => format!(".{key}"),
+                Some(key) => format!("['{key}']"),
+                None => "[...]".into(),
+            },
+            Link::Index(index) => format!("[{index}]"),
+            Link::Item => "[...]".into(),
+            Link::Globals => ".__globals__".into(),
+            Link::Base => ".base".into(),
+            Link::Word(_) => String::new(),
+            Link::Hidden | Link::Temporary => match (parent.as_deref(), child.as_deref()) {
+                (Some("cell"), _) | (_, None) => String::new(),
+                (Some("traceback"), Some("traceback")) => ".tb_next".into(),
+                (_, Some("traceback")) => ".__traceback__".into(),
+                (Some("function"), Some("tuple")) => ".__defaults__".into(),
+                (Some("function"), Some("dict")) => ".__kwdefaults__".into(),
+                (Some("functools._lru_cache_wrapper"), Some("dict")) => ".<cache>".into(),
+                (_, Some(child)) => format!(".<{}>", child.rsplit('.').next().unwrap_or(child)),
+            },
+        };
+        path.truncate(in_torch.filter(|_| pair[1].link.is_item()).unwrap_or(path.len()));
+        *path += &step;
+    }
+    variable.path = variable.path.trim_start_matches('.').into();
+    variable.type_name = trail[1..].last().and_then(type_name);
+    Some(variable)
+}
+
+/// The length of a container.
+pub(super) fn length(lens: &Lens<'_>, node: &Node) -> Option<u64> {
+    let objects = lens.objects.as_ref().filter(|_| node.kind == Kind::Object)?;
+    objects
+        .items(
+            &objects.get(node.address).filter(|object| object.kind.address == node.class)?,
+            &mut Vec::new(),
+        )
+        .length
+}
+
+/// The known mistake that the nodes on the way to a block show, if any.
+pub(super) fn pattern(lens: &Lens<'_>, trail: &[Node]) -> Option<Pattern> {
+    let objects = lens.objects.as_ref()?;
+    trail.iter().filter(|node| node.kind == Kind::Object).find_map(|node| {
+        match (objects.kind(node.class)?.name.as_str(), node.link) {
+            (_, Link::Attribute(name))
+                if objects
+                    .name(name)
+                    .is_some_and(|name| name.starts_with('_') && name.ends_with("_hooks")) =>
+            {
+                Some(Pattern::Hooks)
+            }
+            ("functools._lru_cache_wrapper", _) => Some(Pattern::Cache),
+            ("traceback", _) => Some(Pattern::Traceback),
+            ("Queue" | "LifoQueue" | "PriorityQueue" | "JoinableQueue" | "_queue.SimpleQueue", _) => {
+                Some(Pattern::Queue)
+            }
+            _ => None,
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_keys_that_look_like_names_are_shown() {
+        for key in ["loss", "val_acc", "layer12", "größe"] {
+            assert!(is_plain_key(key), "{key}");
+        }
+        for key in [
+            "",
+            "0",
+            "a b",
+            "img/1.png",
+            "patient_1234567",
+            "hf_abcdefghijklmnopqrstuvwxyzABCDEFGH",
+            "a\u{1b}",
+        ] {
+            assert!(!is_plain_key(key), "{key}");
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Recognises glibc's chunks, and the frameworks' C++ objects by the names that RTTI gives them.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+use tracer_common::capture::Memory;
+use tracer_common::sampling::ChunkHeader;
+
+use super::image::{Area, Image, PAGE};
+use crate::remote::Readable;
+
+const MAX_CLASSES: usize = 1 << 16;
+const MAX_BASES: usize = 8;
+const MAX_BUFFER: u64 = 1 << 44;
+/// `make_shared` puts its counts in front of the object.
+const CONTROL_BLOCK: u64 = 16;
+/// The bytes of an element, by `c10::ScalarType`.
+const WIDTHS: [u64; 16] = [1, 1, 2, 4, 8, 2, 4, 8, 4, 8, 16, 1, 1, 1, 4, 2];
+/// The dimensions that a tensor keeps inline.
+const INLINE_RANK: u64 = 5;
+
+/// A class whose layout is known well enough to be followed without guessing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Class {
+    Tensor,
+    Storage,
+    /// What autograd keeps about a tensor.
+    Meta,
+    /// A node of an autograd graph.
+    Node,
+    /// The node of a leaf, to which the leaf has only a weak pointer.
+    Accumulator,
+    /// TensorFlow's buffer, with the bytes of an element.
+    Buffer(u8),
+}
+
+impl Class {
+    fn named(name: &str) -> Option<Self> {
+        Some(match name.trim_start_matches('*') {
+            "N3c1010TensorImplE" => Self::Tensor,
+            "N3c1011StorageImplE" => Self::Storage,
+            "N3c1021AutogradMetaInterfaceE" => Self::Meta,
+            "N5torch8autograd14AccumulateGradE" => Self::Accumulator,
+            "N5torch8autograd4NodeE" => Self::Node,
+            other => Self::Buffer(
+                match other.strip_prefix("N10tensorflow12_GLOBAL__N_16BufferI")?.chars().next()? {
+                    'a' | 'b' | 'h' => 1,
+                    'f' | 'i' | 'j' => 4,
+                    'd' | 'l' | 'm' | 'x' => 8,
+                    _ => 2,
+                },
+            ),
+        })
+    }
+}
+
+/// A tensor's data, which is never read.
+pub(super) struct Payload {
+    pub(super) range: Range<u64>,
+    pub(super) is_on_device: bool,
+    /// What frees it, if that is not the data itself.
+    pub(super) owner: Option<u64>,
+}
+
+pub(super) struct Natives<'a> {
+    image: &'a Image,
+    /// Whether the heap has glibc's headers.
+    has_chunks: bool,
+    /// By virtual table.
+    classes: RefCell<FxHashMap<u64, Option<Class>>>,
+}
+
+impl<'a> Natives<'a> {
+    pub(super) fn new(image: &'a Image, has_chunks: bool) -> Self {
+        Self { image, has_chunks, classes: RefCell::default() }
+    }
+
+    fn word(&self, object: u64, index: u64) -> u64 {
+        self.image.word(object.wrapping_add(8 * index))
+    }
+
+    /// The block that starts at an address, if its header and those after it say that it is in use.
+    pub(super) fn block(&self, address: u64) -> Option<Range<u64>> {
+        (self.has_chunks && address.is_multiple_of(16) && address > PAGE).then_some(())?;
+        let (chunk, header) = (address - 16, ChunkHeader(self.image.word(address - 8)));
+        let end = chunk.checked_add(header.size()).filter(|_| (32..MAX_BUFFER).contains(&header.size()))?;
+        if header.is_mapped() {
+            let start = chunk.checked_sub(self.image.word(chunk))?;
+            let is_whole = start.is_multiple_of(PAGE)
+                && end.is_multiple_of(PAGE)
+                && chunk - start < 2 * crate::system::page_bytes();
+            return (is_whole && self.image.is_pointer(end - 8)).then_some(address..end);
+        }
+        // The last chunk of a heap ends with a page.
+        let after = |chunk: u64| {
+            let header = ChunkHeader(self.image.field(chunk, 8));
+            let is_sound = !header.is_mapped()
+                && header.size().is_multiple_of(16)
+                && (16..MAX_BUFFER).contains(&header.size());
+            Some(chunk + header.size()).filter(|_| is_sound && self.image.is_pointer(chunk))
+        };
+        let is_followed = |next: u64| next.is_multiple_of(PAGE) || after(next).is_some();
+        (self.image.field(end, 8) & 1 == 1 && is_followed(after(end)?)).then_some(address..end + 8)
+    }
+
+    /// Whether an address is a chunk's own, as in malloc's lists, rather than its block's.
+    pub(super) fn is_chunk(&self, address: u64) -> bool {
+        let size = ChunkHeader(self.image.field(address, 8)).size();
+        let is_free = || self.image.word(address + size) == size;
+        let is_top = || (address + size).is_multiple_of(PAGE);
+        address.is_multiple_of(16)
+            && (32..MAX_BUFFER).contains(&size)
+            && (is_free() || is_top() || self.block(address + 16).is_some())
+    }
+
+    /// The block that has an address within its first `bytes`.
+    pub(super) fn around(&self, address: u64, bytes: u64) -> Option<Range<u64>> {
+        let starts =
+            (0..bytes).step_by(16).map(|back| address / 16 * 16 - back).filter(|_| !self.is_chunk(address));
+        starts.filter_map(|start| self.block(start)).find(|block| block.contains(&address))
+    }
+
+    /// The block of a C++ object.
+    pub(super) fn home(&self, object: u64) -> Option<Range<u64>> {
+        let is_shared =
+            || self.image.is_in(self.image.word(object.wrapping_sub(CONTROL_BLOCK)), &[Area::File]);
+        self.block(object).or_else(|| self.block(object.wrapping_sub(CONTROL_BLOCK)).filter(|_| is_shared()))
+    }
+
+    pub(super) fn class(&self, object: u64) -> Option<Class> {
+        let table =
+            Some(object).filter(|object| object.is_multiple_of(8)).map(|object| self.image.word(object))?;
+        self.image.is_in(table, &[Area::File]).then_some(())?;
+        let mut classes = self.classes.borrow_mut();
+        if classes.len() >= MAX_CLASSES {
+            classes.clear();
+        }
+        *classes.entry(table).or_insert_with(|| {
+            // A class with one base names it in its third word.
+            let bases =
+                std::iter::successors(Some(self.image.word(table - 8)), |&info| Some(self.word(info, 2)));
+            let bases = bases.take(MAX_BASES).take_while(|&info| self.image.is_in(info, &[Area::File]));
+            bases.map_while(|info| self.image.text(self.word(info, 1))).find_map(|name| Class::named(&name))
+        })
+    }
+
+    /// The count of strong references, which c10's objects have behind their virtual table.
+    pub(super) fn references(&self, object: u64) -> u64 {
+        u64::from(self.word(object, 1) as u32).max(1)
+    }
+
+    /// The first of some of an object's words that points to a class.
+    fn member(&self, object: u64, words: impl Iterator<Item = u64>, class: Class) -> Option<u64> {
+        let words = words.map(|index| self.word(object, index));
+        words.filter(|word| word.is_multiple_of(16)).find(|&word| self.class(word) == Some(class))
+    }
+
+    /// A tensor's storage and its autograd state. Their places differ between releases.
+    pub(super) fn tensor(&self, tensor: u64) -> [Option<u64>; 2] {
+        [Class::Storage, Class::Meta].map(|class| self.member(tensor, 2..5, class))
+    }
+
+    /// The gradient and the graph in a tensor's autograd state.
+    pub(super) fn autograd(&self, meta: u64) -> [Option<u64>; 2] {
+        // A short string's room holds whatever was there before.
+        let stale = if self.word(meta, 1) == meta + 24 { 3..5 } else { 0..0 };
+        [Class::Tensor, Class::Node]
+            .map(|class| self.member(meta, (1..8).filter(|index| !stale.contains(index)), class))
+    }
+
+    /// The bytes that a tensor's elements take. Its count of them is found as the product of its sizes.
+    pub(super) fn shown_bytes(&self, tensor: u64) -> Option<u64> {
+        let at = |index| self.word(tensor, index);
+        let counts = |&start: &u64, least| {
+            (least..=INLINE_RANK).contains(&at(start))
+                && (1..=at(start)).map(|axis| at(start + axis)).fold(1, u64::saturating_mul) == at(start + 12)
+        };
+        let start = [1, 0].into_iter().find_map(|least| (5..14).find(|start| counts(start, least)))?;
+        Some(at(start + 12).saturating_mul(*WIDTHS.get((at(start + 13) & 0xffff) as usize)?))
+    }
+
+    /// A storage has its data, the function that frees that, the function's argument, a device and a size.
+    pub(super) fn storage(&self, storage: u64) -> Option<Payload> {
+        let at = |index| self.word(storage, index);
+        let deleter = (3..6).find(|&index| self.image.is_in(at(index), &[Area::Code]))?;
+        let (data, owner, bytes) = (at(deleter - 1), at(deleter + 1), at(deleter + 3));
+        let range = data..data.checked_add(bytes).filter(|_| data != 0 && bytes < MAX_BUFFER)?;
+        Some(Payload {
+            range,
+            is_on_device: at(deleter + 2) as u8 != 0,
+            owner: Some(owner).filter(|&owner| owner != data),
+        })
+    }
+
+    /// TensorFlow's buffer has a count of references, its data, an allocator and a count of elements.
+    pub(super) fn buffer(&self, buffer: u64, width: u8) -> Option<Payload> {
+        let (data, bytes) = (self.word(buffer, 2), self.word(buffer, 4).checked_mul(width.into())?);
+        let range = data..data.checked_add(bytes).filter(|_| data != 0 && bytes < MAX_BUFFER)?;
+        Some(Payload {
+            range,
+            is_on_device: !self.image.is_pointer(data) && !self.image.is_in(data, &[Area::Foreign]),
+            owner: None,
+        })
+    }
+
+    /// The part in use of the `std::vector` whose three words are at `slot`.
+    pub(super) fn vector(&self, slot: u64) -> Option<Range<u64>> {
+        let [start, end, limit] = [0, 1, 2].map(|index| self.word(slot, index));
+        (start < end && end <= limit).then_some(())?;
+        self.block(start).filter(|block| limit <= block.end && block.end - limit < 48).map(|_| start..end)
+    }
+}

@@ -1,0 +1,139 @@
+//! Ranks a process's Python variables by the memory that they keep.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tracer_core::model::Keeper;
+
+use super::native::Class;
+use super::roots::Tier;
+use super::search::{Kind, NodeId, Search, Tree};
+use super::{Ration, Subject, naming};
+use crate::cpython::objects::Link;
+
+/// The items that are read of a larger container.
+const SAMPLE: u64 = 32_768;
+const LEAST_BYTES: f64 = 256.0 * 1024.0;
+/// A variable gives way to its parts if those that each have this share of it have that share together.
+const PART: f64 = 0.15;
+const PARTS: f64 = 0.75;
+/// Beneath a variable, no more steps than this are named.
+const MAX_STEPS: u8 = 8;
+
+#[derive(Clone, Copy, Default)]
+struct Sum {
+    host: f32,
+    device: f32,
+    graph_nodes: u32,
+}
+
+impl Sum {
+    fn bytes(self) -> f64 {
+        f64::from(self.host) + f64::from(self.device)
+    }
+}
+
+/// What each node keeps, itself included. Small terms are added up before they meet large ones, which would swallow them.
+fn sums(tree: &Tree) -> Vec<Sum> {
+    let own = |node: &super::search::Node| Sum {
+        host: node.bytes,
+        device: 0.0,
+        graph_nodes: (node.kind == Kind::Native(Class::Node)).into(),
+    };
+    let mut sums: Vec<_> = tree.nodes.iter().map(own).collect();
+    tree.device_bytes.iter().for_each(|&(id, bytes)| sums[id as usize].device += bytes);
+    for (id, node) in tree.nodes.iter().enumerate().rev().filter(|(id, node)| node.parent as usize != *id) {
+        let (Sum { host, device, graph_nodes }, sum) = (sums[id], &mut sums[node.parent as usize]);
+        *sum = Sum {
+            host: sum.host + host,
+            device: sum.device + device,
+            graph_nodes: sum.graph_nodes + graph_nodes,
+        };
+    }
+    sums
+}
+
+/// The nodes that best name where the memory is, largest first.
+fn telling(tree: &Tree, sums: &[Sum]) -> Vec<NodeId> {
+    let (mut large, bytes) =
+        (FxHashMap::<NodeId, Vec<NodeId>>::default(), |id: NodeId| sums[id as usize].bytes());
+    let (mut open, mut locals) = (Vec::new(), FxHashSet::default());
+    for (id, node) in
+        (0..).zip(&tree.nodes).filter(|&(id, node)| node.kind.is_python() && bytes(id) >= LEAST_BYTES)
+    {
+        match node.depth {
+            0 => {}
+            // Each tier reads the frames again, and a loop may have given a variable a new value since.
+            1 if matches!(node.link, Link::Local(_))
+                && !locals.insert((tree[node.parent].address, node.link)) => {}
+            1 => open.push(id),
+            _ if bytes(id) >= PART * bytes(node.parent) && node.link != Link::Item => {
+                large.entry(node.parent).or_default().push(id)
+            }
+            _ => {}
+        }
+    }
+    let mut telling = Vec::new();
+    while let Some(id) = open.pop() {
+        let parts = large.remove(&id).filter(|_| tree[id].depth <= MAX_STEPS).unwrap_or_default();
+        // A sequence's items are alike, so it is only passed through on the way to one.
+        let is_sequence = parts.iter().filter(|&&part| matches!(tree[part].link, Link::Index(_))).count() > 1;
+        if !is_sequence && parts.iter().map(|&part| bytes(part)).sum::<f64>() >= PARTS * bytes(id) {
+            open.extend(parts);
+        } else {
+            telling.push(id);
+        }
+    }
+    telling.sort_by(|&a, &b| bytes(b).total_cmp(&bytes(a)));
+    telling
+}
+
+/// The largest variables, and whether a limit was met; `None` if there is no interpreter that can be read.
+pub(super) fn rank(subject: &Subject, ration: &Ration, most: usize) -> Option<(Vec<Keeper>, bool)> {
+    subject.read(|lens, roots| {
+        let (roots, mut search) = (roots?, Search::new(lens, ration, &[]));
+        let lasting = roots.lasting_frames(lens.image, lens.objects.as_ref()?);
+        search.sample = SAMPLE;
+        roots.fence(&mut search);
+        for tier in Tier::ALL {
+            // The native objects of libraries all lead to one another, and to nothing that a user could fix.
+            search.doubts_words = tier == Tier::User;
+            roots.add(&mut search, tier, &lasting);
+            search.follow_references();
+        }
+        search.doubts_words = true;
+        search.follow_doubts();
+        let (tree, sums) = (&search.tree, sums(&search.tree));
+        let sampled: FxHashSet<_> = search.sampled.iter().flat_map(|&(id, _)| tree.trail(id)).collect();
+        let keeper = |id: NodeId| {
+            let (trail, sum) =
+                (Vec::from_iter(tree.trail(id).into_iter().map(|id| tree[id])), sums[id as usize]);
+            let mut variable = naming::describe(lens, &trail, &[])?;
+            (variable.items, variable.graph_nodes) =
+                (naming::length(lens, &tree[id]), sum.graph_nodes.into());
+            Some(Keeper {
+                variable,
+                pid: subject.pid,
+                host_bytes: sum.host as u64,
+                device_bytes: sum.device as u64,
+                sampled: sampled.contains(&id),
+            })
+        };
+        Some((telling(tree, &sums).into_iter().filter_map(keeper).take(most).collect(), search.is_partial()))
+    })?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_variable_that_changes_between_two_reads_of_its_frame_is_listed_once() {
+        let mut tree = Tree::default();
+        let values = [0x1000, 0x1000, 0x2000].map(|frame| {
+            let root = tree.add(None, Link::Hidden, frame, Kind::Frame, 1.0);
+            let value = tree.add(Some(root), Link::Local(8), 0, Kind::Object, 1.0);
+            tree.nodes[value as usize].bytes = 1e7 / value as f32;
+            value
+        });
+        assert_eq!(telling(&tree, &sums(&tree)), [values[0], values[2]]);
+    }
+}

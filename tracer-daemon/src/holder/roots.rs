@@ -1,0 +1,192 @@
+//! Where a search starts.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use tracer_common::arch::glibc_thread;
+use tracer_common::capture::Memory;
+use tracer_core::blame::{self, Rank};
+use tracer_core::model::{Frame, Language, Pid};
+
+use super::image::{Area, Image, PAGE};
+use super::search::{Kind, Search};
+use crate::code::Library;
+use crate::cpython::objects::{Link, Objects, Runtime};
+
+/// A frame that is there at each of these looks is likely to stay.
+const LOOKS: usize = 4;
+const BETWEEN_LOOKS: Duration = Duration::from_millis(7);
+/// `__file__` is among a module's first names.
+const FIRST_NAMES: u64 = 16;
+/// glibc's default.
+const THREAD_STACK: u64 = 8 << 20;
+/// A thread's descriptor is this near the top of its stack. On AArch64 its thread-locals lie above it.
+const DESCRIPTOR_REACH: u64 = if cfg!(target_arch = "aarch64") { 16 * PAGE } else { PAGE };
+
+/// How good a name a root makes, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Tier {
+    /// The user's own modules and functions.
+    User,
+    Library,
+    /// Functions that come and go.
+    Passing,
+    /// Values that are being computed, such as a loop's iterator, and the threads' states.
+    Unnamed,
+}
+
+impl Tier {
+    pub(super) const ALL: [Self; 4] = [Self::User, Self::Library, Self::Passing, Self::Unnamed];
+}
+
+/// What a path starts from. It can be found again while the job moves on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Origin {
+    /// A module, and the string that names it.
+    Module(u64, u64),
+    /// The frames that run this code.
+    Function(u64),
+    State,
+    /// A global or a stack.
+    Words(Range<u64>),
+}
+
+pub(super) struct PythonRoots {
+    pub(super) runtime: Runtime,
+    /// Each with its name.
+    modules: Vec<(Tier, u64, u64)>,
+    /// Their dicts, which every function refers to.
+    namespaces: Vec<u64>,
+}
+
+fn tier(file: Option<String>) -> Tier {
+    let frame = Frame { file, language: Language::Python, ..Frame::default() };
+    if blame::rank(&frame) <= Rank::Script { Tier::User } else { Tier::Library }
+}
+
+impl PythonRoots {
+    pub(super) fn read(runtime: Runtime, objects: &Objects<'_, Image>) -> Self {
+        let (mut modules, mut namespaces) = (Vec::new(), Vec::new());
+        for (name, module) in runtime.modules(objects) {
+            let namespace = objects.namespace(&module);
+            let file = objects.lookup(namespace, "__file__", FIRST_NAMES).and_then(|file| objects.name(file));
+            let is_main = objects.name(name).is_some_and(|name| name == "__main__");
+            modules.push((if is_main { Tier::User } else { tier(file) }, module.address, name));
+            namespaces.push(namespace);
+        }
+        Self { runtime, modules, namespaces }
+    }
+
+    /// Keeps a search from entering a module other than as a root.
+    pub(super) fn fence(&self, search: &mut Search<'_>) {
+        for &address in self.modules.iter().map(|(_, module, _)| module).chain(&self.namespaces) {
+            search.tree.claim(address);
+        }
+    }
+
+    fn frames(&self, image: &Image, objects: &Objects<'_, Image>) -> Vec<(u64, u64)> {
+        self.runtime.frames(objects, || image.refresh())
+    }
+
+    /// The frames that stay, with their tiers.
+    pub(super) fn lasting_frames(
+        &self,
+        image: &Image,
+        objects: &Objects<'_, Image>,
+    ) -> Vec<(Tier, u64, u64)> {
+        let mut frames = self.frames(image, objects);
+        for _ in 1..LOOKS {
+            std::thread::sleep(BETWEEN_LOOKS);
+            let mut now = self.frames(image, objects);
+            now.sort_unstable();
+            frames.retain(|frame| now.binary_search(frame).is_ok());
+        }
+        frames.into_iter().map(|(frame, code)| (tier(objects.file(code)), frame, code)).collect()
+    }
+
+    /// Adds a tier's roots.
+    pub(super) fn add(&self, search: &mut Search<'_>, wanted: Tier, lasting: &[(Tier, u64, u64)]) {
+        for &(_, module, name) in self.modules.iter().filter(|(tier, ..)| *tier == wanted) {
+            self.add_origin(search, &Origin::Module(module, name));
+        }
+        let frames = match &search.lens().objects {
+            Some(objects) if matches!(wanted, Tier::Passing | Tier::Unnamed) => {
+                self.frames(search.lens().image, objects)
+            }
+            _ => lasting
+                .iter()
+                .filter(|(tier, ..)| *tier == wanted)
+                .map(|&(_, frame, code)| (frame, code))
+                .collect(),
+        };
+        frames
+            .into_iter()
+            .for_each(|(frame, code)| _ = search.add_root(Kind::Frame, frame, Link::Word(code)));
+        if wanted == Tier::Unnamed {
+            search.takes_temporaries = true;
+            search.follow_references();
+            self.add_origin(search, &Origin::State);
+        }
+    }
+
+    pub(super) fn add_origin(&self, search: &mut Search<'_>, origin: &Origin) {
+        let lens = search.lens();
+        match *origin {
+            Origin::Module(module, name) => _ = search.add_root(Kind::Object, module, Link::Attribute(name)),
+            Origin::Function(wanted) => {
+                let frames = lens.objects.iter().flat_map(|objects| self.frames(lens.image, objects));
+                for (frame, code) in frames.filter(|&(_, code)| code == wanted) {
+                    search.add_root(Kind::Frame, frame, Link::Word(code));
+                }
+            }
+            Origin::State => {
+                let root = search.add_root(Kind::State, 0, Link::Hidden);
+                self.runtime
+                    .state(lens.image)
+                    .into_iter()
+                    .for_each(|word| search.refer(root, Link::Hidden, word, 1.0));
+            }
+            Origin::Words(_) => {}
+        }
+    }
+}
+
+/// The writable data of each library, the program's first.
+///
+/// A GPU's libraries know of all its blocks, and CPython of all its objects, without holding them.
+pub(super) fn globals(image: &Image) -> Vec<Range<u64>> {
+    let is_the_jobs = |library: &Library| {
+        library.interpreter.is_none()
+            && (library.module.is_program || !library.is_sampler && library.gpu.probes.is_empty())
+    };
+    let mut regions: Vec<_> = image.code.0.iter().filter(|region| is_the_jobs(&region.library)).collect();
+    regions.sort_by_key(|region| (!region.library.module.is_program, region.library.id));
+    regions.dedup_by_key(|region| region.library.id);
+    let data = regions.into_iter().flat_map(|region| {
+        let moved =
+            |data: Range<u64>| data.start.wrapping_add(region.bias)..data.end.wrapping_add(region.bias);
+        region.library.module.writable().map(moved)
+    });
+    data.filter(|data| data.start < data.end && image.area(data.end - 1).is_some()).collect()
+}
+
+/// The stack of each living thread, with its id; 0 for the main one.
+pub(super) fn stacks(image: &Image) -> Vec<(Range<u64>, Pid)> {
+    let main =
+        image.areas.iter().filter(|(_, area)| *area == Area::MainStack).map(|(range, _)| (range.clone(), 0));
+    let others = image.areas.windows(2).filter_map(|pair| {
+        let [(guard, Area::Guard), (area, Area::Anonymous)] = pair else { return None };
+        (guard.end == area.start).then_some(())?;
+        // The kernel may have merged it with the mapping above.
+        [area.end, area.start + THREAD_STACK].into_iter().filter(|&top| top <= area.end).find_map(|top| {
+            let points_into_itself =
+                |&at: &u64| image.field(at, glibc_thread::KEYS_POINTER) == at + u64::from(glibc_thread::KEYS);
+            let descriptor = (1..=DESCRIPTOR_REACH.min(top - area.start) / 16)
+                .map(|step| top - 16 * step)
+                .find(points_into_itself)?;
+            Some((area.start..top, image.field(descriptor, glibc_thread::ID) as Pid))
+                .filter(|(_, id)| (1..1 << 22).contains(id))
+        })
+    });
+    main.chain(others).collect()
+}

@@ -1,0 +1,148 @@
+//! What a search has reached, and from where.
+
+use rustc_hash::FxHashMap;
+
+use crate::cpython::objects::Link;
+use crate::holder::image::PAGE;
+use crate::holder::native::Class;
+
+/// Whatever lies deeper hangs from its ancestor at this depth.
+const MAX_DEPTH: u8 = 48;
+/// No two objects start within this many bytes.
+const GRAIN: u64 = 16;
+const MAX_TESTED_PAGES: usize = 1 << 16;
+
+pub(in crate::holder) type NodeId = u32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::holder) enum Kind {
+    /// A Python object.
+    Object,
+    /// One that refers to nothing.
+    Leaf,
+    Frame,
+    /// What the interpreter keeps for its threads.
+    State,
+    Native(Class),
+    /// Other native memory.
+    Block,
+    /// A library's globals, or a thread's stack.
+    Words,
+}
+
+impl Kind {
+    /// Whether Python has a name for it.
+    pub(in crate::holder) fn is_python(self) -> bool {
+        matches!(self, Self::Object | Self::Leaf | Self::Frame | Self::State)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::holder) struct Node {
+    pub(in crate::holder) address: u64,
+    /// The type that a Python object had when it was reached, or 0.
+    pub(in crate::holder) class: u64,
+    pub(in crate::holder) link: Link,
+    /// A root is its own. All the native objects behind a first one have that, so a long graph is a short path.
+    pub(in crate::holder) parent: NodeId,
+    /// The RAM that it has, with its leaves, times its weight.
+    pub(in crate::holder) bytes: f32,
+    /// The objects that it stands for.
+    pub(in crate::holder) weight: f32,
+    pub(in crate::holder) kind: Kind,
+    pub(in crate::holder) depth: u8,
+}
+
+#[derive(Default)]
+pub(in crate::holder) struct Tree {
+    /// Each after its parent.
+    pub(in crate::holder) nodes: Vec<Node>,
+    /// The GPU memory of those that have any.
+    pub(in crate::holder) device_bytes: Vec<(NodeId, f32)>,
+    /// By page, a bit for each grain at which something starts that has been reached.
+    claimed: FxHashMap<u64, [u64; (PAGE / GRAIN / 64) as usize]>,
+}
+
+impl std::ops::Index<NodeId> for Tree {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id as usize]
+    }
+}
+
+fn bit(address: u64) -> (usize, u64) {
+    let grain = address % PAGE / GRAIN;
+    (grain as usize / 64, 1 << (grain % 64))
+}
+
+impl Tree {
+    pub(in crate::holder) fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub(in crate::holder) fn is_claimed(&self, address: u64) -> bool {
+        let (word, bit) = bit(address);
+        self.claimed.get(&(address / PAGE)).is_some_and(|page| page[word] & bit != 0)
+    }
+
+    /// Whether something has been reached in the pages that lie wholly within a range.
+    pub(super) fn has_claims_within(&self, range: &std::ops::Range<u64>) -> bool {
+        (range.start / PAGE + 1..range.end / PAGE)
+            .take(MAX_TESTED_PAGES)
+            .any(|page| self.claimed.contains_key(&page))
+    }
+
+    /// Says whether this is the first claim.
+    pub(in crate::holder) fn claim(&mut self, address: u64) -> bool {
+        let ((word, bit), page) = (bit(address), self.claimed.entry(address / PAGE).or_default());
+        let before = page[word];
+        page[word] |= bit;
+        before & bit == 0
+    }
+
+    pub(in crate::holder) fn add(
+        &mut self,
+        parent: Option<NodeId>,
+        link: Link,
+        address: u64,
+        kind: Kind,
+        weight: f32,
+    ) -> NodeId {
+        let id = self.nodes.len() as NodeId;
+        let is_native = |id: NodeId| matches!(self[id].kind, Kind::Native(_) | Kind::Block);
+        let parent = parent.map(|parent| {
+            let above = self[parent].parent;
+            if self[parent].depth > MAX_DEPTH || is_native(parent) && is_native(above) {
+                above
+            } else {
+                parent
+            }
+        });
+        let depth = parent.map_or(0, |parent| self[parent].depth + 1);
+        self.nodes.push(Node {
+            address,
+            class: 0,
+            link,
+            parent: parent.unwrap_or(id),
+            bytes: 0.0,
+            weight,
+            kind,
+            depth,
+        });
+        id
+    }
+
+    pub(super) fn charge(&mut self, id: NodeId, bytes: u64) {
+        let node = &mut self.nodes[id as usize];
+        node.bytes += bytes as f32 * node.weight;
+    }
+
+    /// The nodes from a root down to one.
+    pub(in crate::holder) fn trail(&self, id: NodeId) -> Vec<NodeId> {
+        let above = |&id: &NodeId| Some(self[id].parent).filter(|&parent| parent != id);
+        let mut trail: Vec<_> = std::iter::successors(Some(id), above).collect();
+        trail.reverse();
+        trail
+    }
+}

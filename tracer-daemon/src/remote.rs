@@ -1,0 +1,65 @@
+//! Reads another process's memory, which is untrusted.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use tracer_common::capture::Memory;
+use tracer_core::model::Pid;
+use tracer_host::process::proc_path;
+
+const MAX_TEXT_BYTES: usize = 256;
+
+/// Memory from which more than a word can be read.
+pub(crate) trait Readable: Memory {
+    /// As many of the `length` bytes at `address` as can be read.
+    fn some_bytes(&self, address: u64, length: usize) -> Vec<u8>;
+
+    fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
+        Some(self.some_bytes(address, length)).filter(|bytes| bytes.len() == length)
+    }
+
+    /// As many of the `count` words at `address` as can be read.
+    fn words(&self, address: u64, count: usize) -> Vec<u64> {
+        self.some_bytes(address, count * 8)
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&word| u64::from_le_bytes(word))
+            .collect()
+    }
+
+    /// A C string that is short enough for a name.
+    fn text(&self, address: u64) -> Option<String> {
+        let bytes = self.some_bytes(address, MAX_TEXT_BYTES);
+        Some(std::ffi::CStr::from_bytes_until_nul(&bytes).ok()?.to_str().ok()?.to_owned())
+    }
+}
+
+/// The memory of one program image. Reads fail once the process has ended or called `exec`.
+pub(crate) struct Remote(Option<File>);
+
+impl Remote {
+    pub(crate) fn open(pid: Pid) -> Self {
+        Self(File::open(proc_path(pid, "mem")).ok())
+    }
+
+    /// Returns how many bytes could be read.
+    pub(crate) fn read(&self, address: u64, bytes: &mut [u8]) -> usize {
+        self.0.as_ref().and_then(|file| file.read_at(bytes, address).ok()).unwrap_or(0)
+    }
+}
+
+impl Readable for Remote {
+    fn some_bytes(&self, address: u64, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        let count = self.read(address, &mut bytes);
+        bytes.truncate(count);
+        bytes
+    }
+}
+
+impl Memory for Remote {
+    fn word(&self, address: u64) -> u64 {
+        self.words(address, 1).first().copied().unwrap_or(0)
+    }
+}

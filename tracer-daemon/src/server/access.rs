@@ -1,0 +1,140 @@
+//! Tells who a client is: by the socket's credentials, or by a token or certificate.
+
+use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use leakline_proto::credentials::{self, Proof, digest};
+use tokio::sync::Semaphore;
+use tonic::transport::server::TlsConnectInfo;
+use tonic::transport::{Certificate, Identity, ServerTlsConfig};
+use tonic::{Request, Status};
+use tracer_core::model::Pid;
+use tracer_host::account::Account;
+
+use super::connection::Peer;
+use crate::rights::User;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const HANDSHAKE: Duration = Duration::from_secs(10);
+
+pub(super) struct Access {
+    /// The only user besides root whom a private daemon serves.
+    owner: Option<u32>,
+    folder: PathBuf,
+    seats: Arc<Semaphore>,
+    max_clients: usize,
+}
+
+/// One of the daemon's credentials. `forbidden` are the bits of its mode that would let others in.
+fn read(folder: &Path, name: &str, forbidden: u32) -> Result<String> {
+    let (path, mut text) = (folder.join(name), String::new());
+    let unreadable = |error| anyhow!("cannot read {}: {error}", path.display());
+    let file = std::fs::File::open(&path).map_err(unreadable)?;
+    let mode = file.metadata()?.permissions().mode();
+    ensure!(mode & forbidden == 0, "{} is open to every user (chmod o-rw closes it)", path.display());
+    file.take(MAX_FILE_BYTES).read_to_string(&mut text).map_err(unreadable)?;
+    Ok(text)
+}
+
+/// Each user with the digest of one of their proofs. It is read each time, so a line that is removed revokes at once.
+fn users(folder: &Path) -> Result<Vec<(String, String)>> {
+    let (text, mut users) = (read(folder, credentials::USERS, 0o002)?, Vec::new());
+    for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
+        match line.split('#').next().unwrap_or_default().split_whitespace().collect::<Vec<_>>()[..] {
+            [] => {}
+            [user, digest] if digest.contains(':') => users.push((user.to_owned(), digest.to_lowercase())),
+            _ => anyhow::bail!(
+                "line {number} of {} is not a user and a digest",
+                folder.join(credentials::USERS).display()
+            ),
+        }
+    }
+    Ok(users)
+}
+
+impl Access {
+    pub(super) fn new(owner: Option<u32>, folder: PathBuf, max_clients: usize) -> Self {
+        Self { owner, folder, seats: Arc::new(Semaphore::new(max_clients)), max_clients }
+    }
+
+    /// What a TCP port is served with. There is no way to serve one without.
+    pub(super) fn tls(&self) -> Result<ServerTlsConfig> {
+        let config = || {
+            let file = |name, forbidden| read(&self.folder, name, forbidden);
+            let identity =
+                Identity::from_pem(file(credentials::CERTIFICATE, 0o002)?, file(credentials::KEY, 0o006)?);
+            ensure!(!users(&self.folder)?.is_empty(), "{} has no users", self.folder.display());
+            let authority = Certificate::from_pem(file(credentials::AUTHORITY, 0o002)?);
+            let config = ServerTlsConfig::new().identity(identity).client_ca_root(authority);
+            Ok(config.client_auth_optional(true).timeout(HANDSHAKE))
+        };
+        config().context(
+            "TCP is served only with TLS and a list of users. Make both with `leakline certs`, and give the \
+             daemon's folder to --credentials",
+        )
+    }
+
+    /// The client, and its process where the kernel vouches for one.
+    pub(super) fn identify<T>(&self, request: &Request<T>) -> Result<(User, Option<Pid>), Status> {
+        let tls = request.extensions().get::<TlsConnectInfo<Peer>>();
+        let peer = tls.map(TlsConnectInfo::get_ref).or(request.extensions().get());
+        let (peer, (user, pid)) = match (peer, tls, peer.and_then(|peer| peer.credentials)) {
+            (Some(peer), Some(tls), _) => (peer, (self.authenticate(request, tls)?, None)),
+            (Some(peer), None, Some(own)) => {
+                let pid = own.pid().and_then(|pid| pid.try_into().ok());
+                (peer, (User::peer(own.uid(), own.gid(), pid), pid))
+            }
+            _ => return Err(Status::unauthenticated("the socket did not say who you are")),
+        };
+        if !user.is_root() && self.owner.is_some_and(|owner| owner != user.uid) {
+            return Err(Status::permission_denied(
+                "this daemon is another user's. Leave out --connect to get your own",
+            ));
+        }
+        if !peer.take_seat(&self.seats) {
+            return Err(Status::resource_exhausted(format!(
+                "the daemon takes {} clients, and half as many of one user. Try again later, or raise its --max-clients",
+                self.max_clients
+            )));
+        }
+        Ok((user, pid))
+    }
+
+    fn authenticate<T>(&self, request: &Request<T>, tls: &TlsConnectInfo<Peer>) -> Result<User, Status> {
+        let (header, chain) = (request.metadata().get("authorization"), tls.peer_certs());
+        let (what, proof) = match (header, chain.as_deref().and_then(|chain| chain.first())) {
+            (Some(header), _) => {
+                let parts = header.to_str().unwrap_or_default().split_once(' ');
+                let token =
+                    parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).unwrap_or_default().1;
+                ("token", digest(Proof::Token(token.trim())))
+            }
+            (None, Some(certificate)) => ("certificate", digest(Proof::Certificate(certificate))),
+            (None, None) => {
+                return Err(Status::unauthenticated(
+                    "a token or a client certificate is needed. Give --credentials the folder that `leakline certs` \
+                     made for you, or send `authorization: Bearer TOKEN`",
+                ));
+            }
+        };
+        let users = users(&self.folder).map_err(|error| {
+            tracing::error!("{error:#}");
+            Status::failed_precondition("the daemon cannot read its list of users. See its log")
+        })?;
+        // Digests are compared, so the time that this takes tells nothing of a token.
+        let Some((name, _)) = users.into_iter().find(|(_, known)| *known == proof) else {
+            return Err(Status::unauthenticated(format!(
+                "the daemon does not know your {what}. Have its owner issue one with `leakline certs --user`"
+            )));
+        };
+        Account::find(&name).map(User::from).ok_or_else(|| {
+            Status::permission_denied(format!(
+                "your {what} is for {name}, who has no account on the daemon's machine. Have one issued for UID:GID"
+            ))
+        })
+    }
+}

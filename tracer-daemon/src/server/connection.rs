@@ -1,0 +1,179 @@
+//! Opens the listening sockets, and bounds the connections that they accept.
+
+use std::collections::HashMap;
+use std::fs::Permissions;
+use std::io;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use futures_util::Stream;
+use leakline_proto::address::Address;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpListener;
+use tokio::net::unix::UCred;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Sleep;
+use tonic::transport::server::Connected;
+
+/// Connections beyond the clients that one socket holds, to be told that they are refused.
+const WAITING: usize = 256;
+/// A connection on which nobody has proved who they are is closed after this long.
+const ANONYMOUS: Duration = Duration::from_secs(30);
+/// After a failure to accept, as for lack of descriptors.
+const PAUSE: Duration = Duration::from_millis(100);
+
+trait Duplex: AsyncRead + AsyncWrite + Send {}
+impl<T: AsyncRead + AsyncWrite + Send> Duplex for T {}
+
+/// The far end of a connection.
+#[derive(Clone)]
+pub(super) struct Peer {
+    /// Only a Unix socket has them.
+    pub(super) credentials: Option<UCred>,
+    /// Whether its user has half of the seats already. Root may have all.
+    is_greedy: bool,
+    seat: Arc<OnceLock<OwnedSemaphorePermit>>,
+}
+
+impl Peer {
+    /// Counts it as a client until it leaves. False if there are too many.
+    pub(super) fn take_seat(&self, seats: &Arc<Semaphore>) -> bool {
+        self.seat.get().is_some()
+            || !self.is_greedy
+                && seats.clone().try_acquire_owned().is_ok_and(|seat| self.seat.set(seat).is_ok())
+    }
+}
+
+pub(super) struct Connection {
+    stream: Pin<Box<dyn Duplex>>,
+    peer: Peer,
+    /// For one over TCP.
+    deadline: Option<Pin<Box<Sleep>>>,
+    _place: OwnedSemaphorePermit,
+    /// Counts the connections of its user.
+    _share: Option<Arc<()>>,
+}
+
+impl Connected for Connection {
+    type ConnectInfo = Peer;
+
+    fn connect_info(&self) -> Peer {
+        self.peer.clone()
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        task: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.peer.seat.get().is_none()
+            && self.deadline.as_mut().is_some_and(|end| end.as_mut().poll(task).is_ready())
+        {
+            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+        }
+        self.stream.as_mut().poll_read(task, buffer)
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(mut self: Pin<&mut Self>, task: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.stream.as_mut().poll_write(task, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream.as_mut().poll_flush(task)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream.as_mut().poll_shutdown(task)
+    }
+}
+
+pub(super) enum Listener {
+    Unix(tokio::net::UnixListener),
+    Tcp(TcpListener),
+}
+
+impl Listener {
+    /// Gives the address too, with the port that was chosen for 0.
+    pub(super) async fn bind(address: &Address) -> Result<(Self, Address)> {
+        if let Address::Tcp(host, port) = address {
+            let listener = TcpListener::bind((host.as_str(), *port)).await;
+            let listener = listener.context("give a free port, and an address of this machine or 0.0.0.0")?;
+            let bound = Address::Tcp(host.clone(), listener.local_addr()?.port());
+            return Ok((Self::Tcp(listener), bound));
+        }
+        let listener = bind_unix(address)?;
+        listener.set_nonblocking(true)?;
+        Ok((Self::Unix(tokio::net::UnixListener::from_std(listener)?), address.clone()))
+    }
+
+    async fn accept(&self) -> io::Result<(Pin<Box<dyn Duplex>>, Option<UCred>)> {
+        match self {
+            Self::Unix(listener) => {
+                let stream = listener.accept().await?.0;
+                let credentials = stream.peer_cred()?;
+                Ok((Box::pin(stream), Some(credentials)))
+            }
+            Self::Tcp(listener) => {
+                let stream = listener.accept().await?.0;
+                stream.set_nodelay(true)?;
+                Ok((Box::pin(stream), None))
+            }
+        }
+    }
+
+    /// Its connections. Those that find no place are closed at once.
+    pub(super) fn incoming(self, max_clients: usize) -> impl Stream<Item = io::Result<Connection>> {
+        let state = (self, Arc::new(Semaphore::new(max_clients + WAITING)), HashMap::<u32, Arc<()>>::new());
+        futures_util::stream::unfold(state, move |(listener, places, mut shares)| async move {
+            loop {
+                match (listener.accept().await, places.clone().try_acquire_owned()) {
+                    (Ok((stream, credentials)), Ok(place)) => {
+                        shares.retain(|_, share| Arc::strong_count(share) > 1);
+                        let user = credentials.map(|user| user.uid()).filter(|&uid| uid != 0);
+                        let share = user.map(|uid| shares.entry(uid).or_default().clone());
+                        let earlier = share.as_ref().map_or(0, |share| Arc::strong_count(share) - 2);
+                        if earlier > max_clients {
+                            continue;
+                        }
+                        let deadline = credentials.is_none().then(|| Box::pin(tokio::time::sleep(ANONYMOUS)));
+                        let peer =
+                            Peer { credentials, is_greedy: earlier > max_clients / 2, seat: Arc::default() };
+                        let connection = Connection { stream, peer, deadline, _place: place, _share: share };
+                        return Some((Ok(connection), (listener, places, shares)));
+                    }
+                    (Ok(_), Err(_)) => tracing::debug!("a connection was closed: there are too many"),
+                    (Err(error), _) => {
+                        tracing::warn!("cannot accept a connection: {error}");
+                        tokio::time::sleep(PAUSE).await;
+                    }
+                }
+            }
+        })
+    }
+}
+
+fn bind_unix(address: &Address) -> Result<UnixListener> {
+    if UnixStream::connect_addr(&address.socket()?).is_ok() {
+        bail!("another daemon is listening there. Stop it, or choose another socket with --listen");
+    }
+    let Address::Path(path) = address else { return Ok(UnixListener::bind_addr(&address.socket()?)?) };
+    match std::fs::symlink_metadata(path) {
+        Ok(file) if file.file_type().is_socket() => std::fs::remove_file(path)?,
+        Ok(_) => bail!("a file that is no socket is in the way. Choose another path with --listen"),
+        Err(_) => std::fs::create_dir_all(path.parent().unwrap_or(path))
+            .context("run it as root, or use --listen")?,
+    }
+    let listener = UnixListener::bind(path)?;
+    // Anyone may connect; each request is checked against the peer's credentials.
+    std::fs::set_permissions(path, Permissions::from_mode(0o666))?;
+    Ok(listener)
+}

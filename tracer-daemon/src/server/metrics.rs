@@ -1,0 +1,156 @@
+//! Serves the running traces' figures to Prometheus. Their series are bounded as the traces are.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, PoisonError};
+use std::time::{Duration, Instant};
+
+use hyper::{Response, StatusCode, header};
+use hyper_util::rt::TokioIo;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tracer_core::blame::file_name;
+use tracer_core::report::{Finding, Report};
+
+use super::registry::{Registry, Trace};
+use crate::spool::Reading;
+
+const MAX_SITES: usize = 5;
+const MAX_LABEL_CHARS: usize = 120;
+/// Judging a trace takes at most one part in this many of the time, however often it is scraped.
+const REST: u32 = 50;
+const MAX_SCRAPES: usize = 16;
+const SCRAPE: Duration = Duration::from_secs(30);
+const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// Each name, after `leakline_`, with its help.
+const METRICS: [(&str, &str); 8] = [
+    ("traces_running", "Traces under way"),
+    ("verdict", "1 for the trace's verdict so far"),
+    ("memory_bytes", "The job's RAM at the end of its last epoch"),
+    ("growth_bytes_per_second", "The growth of its harmful findings"),
+    ("site_growth_bytes_per_second", "The same for its five largest"),
+    ("time_to_oom_seconds", "Until it meets its nearest limit; absent unless it grows"),
+    ("lost_events", "Events that the kernel could not deliver"),
+    ("overhead_seconds", "The time that tracing has added to the job"),
+];
+
+type Labels = Vec<(&'static str, String)>;
+type Sample = (&'static str, Labels, f64);
+
+/// A trace's figures as they were last worked out.
+pub(super) struct Digest {
+    reading: Reading,
+    samples: Vec<Sample>,
+    fresh_until: Instant,
+}
+
+/// A name from the job, without what would end a label's value.
+fn label(text: &str) -> String {
+    text.chars()
+        .take(MAX_LABEL_CHARS)
+        .map(|c| if c.is_control() || "\"\\".contains(c) { '_' } else { c })
+        .collect()
+}
+
+fn site(finding: &Finding) -> String {
+    let place = finding.site.as_ref().and_then(|site| match (&site.file, site.line) {
+        (Some(file), Some(line)) => Some(format!("{}:{line}", file_name(file))),
+        _ => site.function.clone().or(site.module.clone()),
+    });
+    label(place.as_deref().unwrap_or("unknown"))
+}
+
+fn samples(report: &Report) -> Vec<Sample> {
+    let mut samples = vec![
+        ("verdict", vec![("verdict", report.verdict.name().into())], 1.0),
+        ("lost_events", Vec::new(), report.lost_events as f64),
+    ];
+    samples.extend(report.epochs.last().map(|epoch| ("memory_bytes", Vec::new(), epoch.host_bytes as f64)));
+    samples.extend(report.overhead.map(|cost| ("overhead_seconds", Vec::new(), cost.added_seconds)));
+    for (memory, forecast) in [("host", &report.forecast), ("device", &report.device_forecast)] {
+        let labels = vec![("memory", memory.to_owned())];
+        samples.push(("growth_bytes_per_second", labels.clone(), 0.0));
+        samples.extend(forecast.as_ref().map(|forecast| ("time_to_oom_seconds", labels, forecast.seconds)));
+    }
+    let growing =
+        report.findings.iter().filter(|finding| finding.verdict.is_harmful() && finding.bytes_per_hour > 0);
+    for (rank, finding) in growing.enumerate() {
+        let (mut labels, rate) =
+            (vec![("memory", finding.memory.name().into())], finding.bytes_per_hour as f64 / 3600.0);
+        samples.push(("growth_bytes_per_second", labels.clone(), rate));
+        labels.push(("site", site(finding)));
+        samples.extend((rank < MAX_SITES).then_some(("site_growth_bytes_per_second", labels, rate)));
+    }
+    samples
+}
+
+fn judge(trace: &Trace) -> Option<Vec<Sample>> {
+    let mut digest = trace.digest.lock().unwrap_or_else(PoisonError::into_inner);
+    let began = Instant::now();
+    if digest.is_none() {
+        let reading = Reading::new(trace.spool.follow().ok()?);
+        *digest = Some(Digest { reading, samples: Vec::new(), fresh_until: began });
+    }
+    let digest = digest.as_mut()?;
+    if began >= digest.fresh_until {
+        digest.reading.catch_up();
+        digest.reading.timeline.has_begun().then_some(())?;
+        let judging = Instant::now();
+        digest.samples = samples(&Report::of(&digest.reading.timeline));
+        digest.fresh_until = judging + judging.elapsed() * REST;
+    }
+    Some(digest.samples.clone())
+}
+
+fn render(traces: &[Arc<Trace>]) -> String {
+    let mut registry = prometheus_client::registry::Registry::with_prefix("leakline");
+    let register = |(name, help)| {
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        registry.register(name, help, family.clone());
+        (name, family)
+    };
+    let families = BTreeMap::from(METRICS.map(register));
+    families["traces_running"].get_or_create(&Vec::new()).set(traces.len() as f64);
+    for trace in traces {
+        let own =
+            [("trace", trace.id.clone()), ("pid", trace.pid.to_string()), ("uid", trace.owner.to_string())];
+        for (name, labels, value) in judge(trace).unwrap_or_default() {
+            families[name].get_or_create(&own.iter().cloned().chain(labels).collect()).inc_by(value);
+        }
+    }
+    let mut text = String::new();
+    let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+    text
+}
+
+async fn answer(registry: Arc<Registry>, is_wanted: bool) -> Result<Response<String>, Infallible> {
+    let text = tokio::task::spawn_blocking(move || is_wanted.then(|| render(&registry.running()))).await;
+    let (status, kind, body) = match text {
+        Ok(Some(text)) => (StatusCode::OK, CONTENT_TYPE, text),
+        Ok(None) => (StatusCode::NOT_FOUND, "text/plain", "The metrics are at /metrics.\n".into()),
+        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, "text/plain", format!("{error}\n")),
+    };
+    Ok(Response::builder().status(status).header(header::CONTENT_TYPE, kind).body(body).unwrap_or_default())
+}
+
+pub(super) async fn serve(listener: TcpListener, registry: Arc<Registry>) {
+    let places = Arc::new(Semaphore::new(MAX_SCRAPES));
+    while let Ok(place) = places.clone().acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let registry = registry.clone();
+        let service = hyper::service::service_fn(move |request| {
+            answer(registry.clone(), request.uri().path() == "/metrics")
+        });
+        let connection = hyper::server::conn::http1::Builder::new()
+            .keep_alive(false)
+            .serve_connection(TokioIo::new(stream), service);
+        tokio::spawn(async move { drop((tokio::time::timeout(SCRAPE, connection).await, place)) });
+    }
+}

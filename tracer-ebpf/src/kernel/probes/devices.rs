@@ -1,0 +1,133 @@
+//! Uprobes on GPU drivers and runtimes, and beneath the frameworks' caching allocators.
+//!
+//! The drivers' functions are C and cannot throw, so their results are read as they return. The
+//! frameworks' are probed only at entry, where they report what they have done.
+
+use tracer_common::arch::Registers;
+use tracer_common::capture::Memory;
+use tracer_common::event::{Call, Cost, Event, Kind, Loss, cookie, flag};
+
+use super::allocator::{argument, stack_pointer};
+use crate::kernel::maps::{Layer, OPEN_CALLS, OpenCall, charge_tensors, lose};
+use crate::kernel::task::{Traced, User};
+use crate::kernel::{arch, emit};
+
+/// The status for lack of memory, in CUDA's driver and runtime and in HIP.
+const OUT_OF_MEMORY: u32 = 2;
+/// `c10::DeviceType::CUDA` and `HIP`.
+const TORCH_GPUS: [u64; 2] = [1, 6];
+/// The length of "MemoryAllocation". BFC's other label is "MemoryDeallocation".
+const BFC_ALLOCATION: u64 = 16;
+/// `CU_MEM_LOCATION_TYPE_DEVICE`.
+const ON_DEVICE: u32 = 1;
+
+#[inline(always)]
+fn event(traced: &Traced, kind: Kind, cookie: u64, address: u64, size: u64) -> Event {
+    Event {
+        row: (cookie >> cookie::ROW_SHIFT) as u8,
+        ..emit::event(traced, kind, Call::from_cookie(cookie), address, size)
+    }
+}
+
+/// [`Event::device`] for a `c10::Device`, if that is a GPU.
+#[inline(always)]
+fn torch_device(device: u64) -> Option<u8> {
+    let is_gpu = device & 0xff == TORCH_GPUS[0] || device & 0xff == TORCH_GPUS[1];
+    is_gpu.then_some(((device >> 8) as u8).wrapping_add(1))
+}
+
+/// Returns the event that needs stacks, if any.
+#[inline(always)]
+pub(super) fn entered(traced: &Traced, cookie: u64, registers: *mut Registers) -> Option<Event> {
+    let (call, sp) = (Call::from_cookie(cookie), stack_pointer(registers));
+    if call.is_frequent() {
+        charge_tensors(Cost::of_trap(cookie), 1);
+    }
+    if traced.process.device_probed == 0 {
+        return None;
+    }
+    let (first, second, third) = (argument(registers, 0), argument(registers, 1), argument(registers, 2));
+    let (fourth, fifth) = (argument(registers, 3), argument(registers, 4));
+    let wants_tensors = traced.process.only_totals == 0;
+    let (pointer, size, extra) = match call {
+        Call::TorchTensor => {
+            let device = torch_device(fifth)?;
+            emit::quietly(&Event { device, ..event(traced, Kind::Totals, cookie, third, fourth) });
+            let kind = if (second as i64) < 0 { Kind::Free } else { Kind::Acquire };
+            let tensor =
+                Event { device, ..event(traced, kind, cookie, first, (second as i64).unsigned_abs()) };
+            return wants_tensors.then_some(tensor);
+        }
+        Call::BfcTensor => {
+            emit::quietly(&event(traced, Kind::Totals, cookie, first, 0));
+            // A `string_view` has its length first or second, by whose it is.
+            let kind = if second.min(third) == BFC_ALLOCATION { Kind::Acquire } else { Kind::Free };
+            return wants_tensors.then_some(event(traced, kind, cookie, fourth, argument(registers, 5)));
+        }
+        Call::TorchRefusal => {
+            return Some(Event {
+                device: torch_device(fourth)?,
+                ..event(traced, Kind::Refusal, cookie, 0, first)
+            });
+        }
+        Call::BfcRefusal => return Some(event(traced, Kind::Refusal, cookie, first, second)),
+        Call::DeviceFree | Call::LockedFree | Call::HandleRelease => {
+            return (first != 0).then_some(event(
+                traced,
+                Kind::Free,
+                cookie,
+                first,
+                arch::return_address(registers, sp),
+            ));
+        }
+        Call::HandleUnmap => return Some(event(traced, Kind::Unmap, cookie, first, second)),
+        Call::DeviceSet | Call::ContextSet | Call::ContextPush | Call::ContextPop => {
+            return Some(event(traced, Kind::Bind, cookie, first, 0));
+        }
+        Call::PitchAlloc => (first, fourth, second),
+        Call::HandleCreate => (first, second, User.word(third.wrapping_add(8))),
+        Call::HandleMap => (first, fourth, 0),
+        Call::ContextCreate => (first, third, 0),
+        Call::ContextCreateWithParams => (first, fourth, 0),
+        _ => (first, second, 0),
+    };
+    let layer = Layer::of(call);
+    if traced.enclosing_call(layer, registers, sp).is_none() {
+        let open = OpenCall {
+            sp,
+            return_address: arch::return_address(registers, sp),
+            pointer,
+            size,
+            extra,
+            cookie,
+        };
+        if OPEN_CALLS.insert(layer.key(traced.tid), open, 0).is_err() {
+            lose(Loss::Event);
+        }
+    }
+    None
+}
+
+/// What a call has done, given its status.
+#[inline(always)]
+pub(super) fn returned(traced: &Traced, open: &OpenCall, status: u32) -> Option<Event> {
+    let call = Call::from_cookie(open.cookie);
+    let mut event = event(traced, Kind::Acquire, open.cookie, User.word(open.pointer), open.size);
+    match call {
+        Call::PitchAlloc => {
+            event.size = if status == 0 { User.word(open.extra).wrapping_mul(open.size) } else { 0 }
+        }
+        Call::LockedRegister => event.address = open.pointer,
+        Call::HandleCreate if open.extra as u32 == ON_DEVICE => {
+            event.device = ((open.extra >> 32) as u8).wrapping_add(1)
+        }
+        Call::HandleCreate => event.flags = flag::ON_HOST,
+        Call::HandleMap => (event.kind, event.address) = (Kind::Bind, open.pointer),
+        Call::ContextRetain | Call::ContextCreate | Call::ContextCreateWithParams => event.kind = Kind::Bind,
+        _ => {}
+    }
+    if status == OUT_OF_MEMORY && event.kind == Kind::Acquire {
+        return Some(Event { kind: Kind::Refusal, address: 0, ..event });
+    }
+    (status == 0 && event.address != 0).then_some(event)
+}

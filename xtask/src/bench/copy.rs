@@ -1,0 +1,121 @@
+//! The processes of a benchmark: copies of the workload, and a daemon that is measured too.
+
+use std::io::{BufRead, BufReader, Lines, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use anyhow::{Context, Result};
+
+use crate::shell::{command, target_dir};
+
+/// Ends with the benchmark.
+pub(super) struct Started(pub(super) Child);
+
+impl Drop for Started {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+impl Started {
+    /// Waits for the first line on its stderr.
+    fn heard(mut command: Command) -> Result<Self> {
+        let mut started = Self(command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?);
+        let mut log = BufReader::new(started.0.stderr.take().context("no output")?);
+        log.read_line(&mut String::new())?;
+        std::thread::spawn(move || std::io::copy(&mut log, &mut std::io::sink()));
+        Ok(started)
+    }
+}
+
+/// A workload that says `ready PID`, and then waits for a line.
+pub(super) struct Copy {
+    pub(super) process: Started,
+    lines: Lines<BufReader<ChildStdout>>,
+}
+
+impl Copy {
+    pub(super) fn start(command: &mut Command) -> Result<Self> {
+        // Left alone, glibc trims and regrows its heap differently in each copy.
+        command.env("MALLOC_MMAP_THRESHOLD_", "33554432").env("MALLOC_TRIM_THRESHOLD_", "1073741824");
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let lines = BufReader::new(child.stdout.take().context("no output")?).lines();
+        Ok(Self { process: Started(child), lines })
+    }
+
+    /// What follows `word` on the next line that starts with it.
+    pub(super) fn after(&mut self, word: &str) -> Result<String> {
+        let mut lines = self.lines.by_ref().map_while(Result::ok);
+        let found = lines.find_map(|line| Some(line.strip_prefix(word)?.to_owned()));
+        found.with_context(|| format!("the workload ended without saying `{word}`"))
+    }
+
+    /// Lets it run on, with its output discarded.
+    pub(super) fn detach(self) -> Started {
+        std::thread::spawn(|| self.lines.map_while(Result::ok).count());
+        self.process
+    }
+
+    pub(super) fn go(&mut self) -> Result<()> {
+        Ok(self.process.0.stdin.take().context("no input")?.write_all(b"\n")?)
+    }
+}
+
+pub(super) fn binary(name: &str) -> PathBuf {
+    target_dir().join("release").join(name)
+}
+
+/// A daemon for one trace.
+pub(super) struct Daemon {
+    process: Started,
+    address: String,
+    pub(super) recording: PathBuf,
+}
+
+impl Daemon {
+    pub(super) fn start(folder: &Path) -> Result<Self> {
+        let (mut daemon, address) =
+            (command(binary("leaklined")), format!("unix:{}/socket", folder.display()));
+        daemon.args(["--listen", &address]);
+        Ok(Self { process: Started::heard(daemon)?, address, recording: folder.join("capture") })
+    }
+
+    /// `leakline` with these words, tracing through this daemon.
+    pub(super) fn client(&self, words: &str) -> Command {
+        let mut client = command(binary("leakline"));
+        client
+            .args(words.split_whitespace())
+            .args(["-q", "--connect", &self.address, "-o"])
+            .arg(&self.recording);
+        client
+    }
+
+    /// Returns once the probes are in place.
+    pub(super) fn attach(&self, pid: &str, flags: &str) -> Result<Started> {
+        Started::heard(self.client(&format!("attach {pid} {flags}")))
+    }
+
+    fn process(&self) -> Result<procfs::process::Process> {
+        Ok(procfs::process::Process::new(self.process.0.id() as i32)?)
+    }
+
+    pub(super) fn anonymous_mib(&self) -> Result<f64> {
+        Ok(self.process()?.status()?.rssanon.context("the daemon has ended")? as f64 / 1024.0)
+    }
+
+    pub(super) fn cpu_seconds(&self) -> Result<f64> {
+        let stat = self.process()?.stat()?;
+        Ok((stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64)
+    }
+
+    /// The CPU time of its threads with this name.
+    pub(super) fn thread_seconds(&self, name: &str) -> Result<f64> {
+        let threads = self.process()?.tasks()?.flatten().filter_map(|task| task.stat().ok());
+        let ticks: u64 = threads.filter(|stat| stat.comm == name).map(|stat| stat.utime + stat.stime).sum();
+        Ok(ticks as f64 / procfs::ticks_per_second() as f64)
+    }
+
+    pub(super) fn recorded_mib(&self) -> Result<f64> {
+        Ok(self.recording.metadata()?.len() as f64 / f64::from(1 << 20))
+    }
+}

@@ -1,0 +1,76 @@
+//! Measures the search for a holder in a large process, and the job's pace beside an untraced twin on its core.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::copy::{Copy, Daemon, binary};
+use crate::shell::{Run, command};
+use crate::{suite, tools};
+
+const WAYS: [&str; 3] = ["list", "deep", "garbage"];
+const EPOCHS: usize = 80;
+
+/// When an epoch ended, and its length.
+fn next_epoch(copy: &mut Copy) -> Result<(f64, f64)> {
+    let line = copy.after("took ")?;
+    let (end, length) = line.split_once(' ').context("the workload's line lacks a figure")?;
+    Ok((end.parse()?, length.parse()?))
+}
+
+fn measure(way: &str, python: &Path) -> Result<String> {
+    let (folder, start) =
+        (tempfile::tempdir()?, |way| Copy::start(command(python).args(["fixtures/bench/hoard.py", way])));
+    let (daemon, mut job, mut twin) = (Daemon::start(folder.path())?, start(way)?, start("twin")?);
+    let (_, _client) = (twin.after("ready ")?, daemon.attach(&job.after("ready ")?, "--burst 0s")?);
+    [&mut job, &mut twin].into_iter().try_for_each(Copy::go)?;
+    let (mut epochs, mut spent, mut most) = (Vec::new(), vec![0.0], 0f64);
+    while epochs.len() < EPOCHS {
+        epochs.push(next_epoch(&mut job)?);
+        spent.push(daemon.thread_seconds("seeker")?);
+        most = most.max(daemon.anonymous_mib()?);
+    }
+    let mut twins = vec![next_epoch(&mut twin)?];
+    while twins[twins.len() - 1].0 < epochs[EPOCHS - 1].0 {
+        twins.push(next_epoch(&mut twin)?);
+    }
+    let report =
+        command(binary("leakline")).arg("report").arg(&daemon.recording).args(["--format", "json"]).read()?;
+    let finding = &serde_json::from_str::<Value>(&report)?["findings"][0];
+    let answer = finding["holder"]["path"]
+        .as_str()
+        .or(finding["holder_reason"].as_str())
+        .context("no search was made")?;
+
+    let spent = Vec::from_iter(spent.windows(2).map(|pair| pair[1] - pair[0]));
+    let longest = spent.split(|&spent| spent < 0.05).map(|search| search.iter().sum()).fold(0.0, f64::max);
+    // How many epochs the twin got through in the time of one of the job's.
+    let twin_epochs = |&(end, length): &(f64, f64)| -> f64 {
+        twins
+            .iter()
+            .map(|&(own_end, own)| (own_end.min(end) - (own_end - own).max(end - length)).max(0.0) / own)
+            .sum()
+    };
+    let ratio = |is_busy| {
+        let own = epochs.iter().zip(&spent).filter(|&(epoch, &spent)| (spent > epoch.1 / 4.0) == is_busy);
+        let ratios = Vec::from_iter(own.map(|(epoch, _)| twin_epochs(epoch)));
+        match ratios.len() {
+            ..3 => "too brief".into(),
+            count => format!("{:.3}", ratios.iter().sum::<f64>() / count as f64),
+        }
+    };
+    Ok(format!("{answer} | {longest:.1} s | {most:.0} MiB | {} | {}", ratio(true), ratio(false)))
+}
+
+pub(crate) fn holder() -> Result<()> {
+    suite::build()?;
+    let python = tools::install_for_benchmark()?;
+    println!(
+        "| Leak | Answer | Longest search | The daemon's memory | Slowdown during it | Otherwise |\n|---|---|---|---|---|---|"
+    );
+    for way in WAYS {
+        println!("| {way} | {} |", measure(way, &python)?);
+    }
+    Ok(())
+}

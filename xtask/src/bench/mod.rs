@@ -1,0 +1,136 @@
+//! Measures how much tracers slow training.
+//!
+//! A traced and an untraced copy share one core at the same time, so both meet the same noise. The
+//! figure is the ratio of their CPU time per step.
+
+mod copy;
+mod holder;
+mod report;
+mod soak;
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use serde_json::Value;
+
+use crate::shell::{Run, command};
+use crate::{suite, tools};
+use copy::{Copy, Daemon, binary};
+pub(crate) use holder::holder;
+pub(crate) use report::report;
+pub(crate) use soak::soak;
+
+pub(crate) const MODELS: [&str; 3] = ["convolutions", "attention", "tiny"];
+const WORKLOAD: &str = "fixtures/bench/training.py";
+const BALLAST_GIB: u64 = 12;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Tool {
+    /// No tracer: the noise of the method.
+    None,
+    Run,
+    /// With `--burst 0s`.
+    Attach,
+    /// The same on a job that holds 12 GiB, by wall-clock time.
+    AttachLarge,
+    AttachExact,
+    Memray,
+    MemrayNative,
+    Heaptrack,
+}
+
+/// What goes before the workload's path.
+fn launcher(tool: Tool, python: &Path, daemon: &Daemon) -> Command {
+    let (mut launcher, words) = match tool {
+        Tool::None | Tool::Attach | Tool::AttachLarge | Tool::AttachExact => return command(python),
+        Tool::Run => (daemon.client("run"), "--"),
+        Tool::Memray => (command(python), "-m memray run -q -o"),
+        Tool::MemrayNative => (command(python), "-m memray run -q --native -o"),
+        Tool::Heaptrack => (command("heaptrack"), "-o"),
+    };
+    launcher.args(words.split(' ')).args((tool != Tool::Run).then_some(&daemon.recording));
+    launcher.args(matches!(tool, Tool::Run | Tool::Heaptrack).then_some(python));
+    launcher
+}
+
+/// What the daemon takes while the job runs for `seconds`. Rates are from the second half.
+fn watch(daemon: &Daemon, seconds: u32) -> Result<String> {
+    let mut readings = Vec::new();
+    for _ in 1..seconds {
+        std::thread::sleep(Duration::from_secs(1));
+        readings.push([daemon.cpu_seconds()?, daemon.recorded_mib()?, daemon.anonymous_mib()?]);
+    }
+    let late = &readings[readings.len() / 2..];
+    let rate = |figure: usize| (late[late.len() - 1][figure] - late[0][figure]) / (late.len() - 1) as f64;
+    let memory = readings.iter().map(|reading| reading[2]).fold(0.0, f64::max);
+    Ok(format!("{:.1}% | {memory:.0} MiB | {:.1} MiB", 100.0 * rate(0), 3600.0 * rate(1)))
+}
+
+/// Checks the answer. Gives the slowdown that it states, and the share of events that were lost.
+fn read_report(recording: &Path) -> Result<String> {
+    let view =
+        |format| command(binary("leakline")).arg("report").arg(recording).args(["--format", format]).read();
+    let report: Value = serde_json::from_str(&view("json")?)?;
+    let source = report["findings"][0]["site"]["source"].as_str().unwrap_or_default();
+    ensure!(
+        report["verdict"] == "leak" && source.starts_with("kept.append("),
+        "the answer is wrong:\n{}",
+        view("text")?
+    );
+    let share = |group: &str, part: &str, whole: &str| {
+        Some(report[group][part].as_f64()? / report[group][whole].as_f64()?)
+    };
+    let shares =
+        share("overhead", "added_seconds", "running_seconds").zip(share("counters", "lost_events", "events"));
+    let (added, lost) = shares.context("the report lacks a figure")?;
+    Ok(format!("{:.3} | {:.3}%", 1.0 + added, 100.0 * lost))
+}
+
+fn measure(tool: Tool, model: &str, seconds: u32, python: &Path) -> Result<String> {
+    let folder = tempfile::tempdir()?;
+    let (daemon, is_large) = (Daemon::start(folder.path())?, tool == Tool::AttachLarge);
+    let free = <procfs::Meminfo as procfs::Current>::current()?.mem_available.unwrap_or(0);
+    ensure!(
+        !is_large || free >> 30 >= BALLAST_GIB + 4,
+        "the large job needs {} GiB of free memory",
+        BALLAST_GIB + 4
+    );
+    let start = |mut launcher: Command, ballast: u64| {
+        Copy::start(launcher.args([WORKLOAD, model, &seconds.to_string(), &ballast.to_string()]))
+    };
+    let mut plain = start(command(python), 0)?;
+    let mut traced = start(launcher(tool, python, &daemon), if is_large { BALLAST_GIB } else { 0 })?;
+    let (_, pid) = (plain.after("ready ")?, traced.after("ready ")?);
+    let mut attached = match tool {
+        Tool::Attach | Tool::AttachLarge => Some(daemon.attach(&pid, "--burst 0s")?),
+        Tool::AttachExact => Some(daemon.attach(&pid, "--exact")?),
+        _ => None,
+    };
+    [&mut plain, &mut traced].into_iter().try_for_each(Copy::go)?;
+    let taken = (attached.is_some() || tool == Tool::Run).then(|| watch(&daemon, seconds)).transpose()?;
+    let time = if is_large { "wall " } else { "cpu " };
+    let ratio = traced.after(time)?.parse::<f64>()? / plain.after(time)?.parse::<f64>()?;
+    attached.iter_mut().chain([&mut traced.process]).try_for_each(|started| started.0.wait().map(drop))?;
+    Ok(match taken {
+        Some(taken) => format!("{ratio:.3} | {} | {taken}", read_report(&daemon.recording)?),
+        None => format!("{ratio:.3}"),
+    })
+}
+
+pub(crate) fn run(chosen: &[Tool], models: &[String], seconds: u32) -> Result<()> {
+    suite::build()?;
+    let python = tools::install_for_benchmark()?;
+    println!(
+        "| Tracer | Model | Slowdown | Stated | Events lost | Daemon's CPU | Its memory | Recorded per hour |"
+    );
+    println!("|---|---|---|---|---|---|---|---|");
+    for &tool in if chosen.is_empty() { Tool::value_variants() } else { chosen } {
+        for model in models {
+            println!("| {tool:?} | {model} | {} |", measure(tool, model, seconds, &python)?);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! Checks that the daemon's memory levels off over a long trace, of training and of far larger heaps.
+
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::WORKLOAD;
+use super::copy::{Copy, Daemon, Started};
+use crate::shell::{Run, command};
+use crate::{suite, tools};
+
+const READINGS: u32 = 30;
+const MOST_MIB: f64 = 200.0;
+
+struct Trace {
+    name: &'static str,
+    daemon: Daemon,
+    readings: Vec<f64>,
+    client: Started,
+    _job: (Started, tempfile::TempDir),
+}
+
+impl Trace {
+    fn start(name: &'static str, workload: &mut Command, flags: &str) -> Result<Self> {
+        let (folder, mut job) = (tempfile::tempdir()?, Copy::start(workload)?);
+        let daemon = Daemon::start(folder.path())?;
+        let client = daemon.attach(&job.after("ready ")?, flags)?;
+        job.go()?;
+        Ok(Self { name, daemon, readings: Vec::new(), client, _job: (job.detach(), folder) })
+    }
+
+    /// The most in each third of the trace.
+    fn thirds(&self) -> Vec<f64> {
+        let thirds = self.readings.chunks(READINGS as usize / 3);
+        thirds.map(|third| third.iter().copied().fold(0.0, f64::max)).collect()
+    }
+}
+
+pub(crate) fn soak(minutes: u32) -> Result<()> {
+    suite::build()?;
+    let (python, folder) = (tools::install_for_benchmark()?, tempfile::tempdir()?);
+    let sprawl = folder.path().join("sprawl");
+    command("cc").args(["-O1", "-g", "fixtures/bench/sprawl.c", "-o"]).arg(&sprawl).run()?;
+    let seconds = (minutes * 60 + 300).to_string();
+    let mut traces = [
+        Trace::start("training", command(python).args([WORKLOAD, "tiny", &seconds, "0"]), "")?,
+        Trace::start("sprawl, always probed", command(&sprawl).arg("0"), "--budget 1000%")?,
+        Trace::start("sprawl, counted", command(&sprawl).arg("10000000"), "--burst 2s")?,
+    ];
+    for _ in 0..READINGS {
+        std::thread::sleep(Duration::from_secs(60) * minutes / READINGS);
+        for trace in &mut traces {
+            trace.readings.push(trace.daemon.anonymous_mib()?);
+        }
+    }
+    for trace in &traces {
+        let (cpu, recorded) = (trace.daemon.cpu_seconds()?, trace.daemon.recorded_mib()?);
+        println!(
+            "{}: {:.0?} MiB by thirds; {cpu:.0} s of CPU; {recorded:.1} MiB recorded",
+            trace.name,
+            trace.thirds()
+        );
+    }
+    for trace in &mut traces {
+        let (thirds, name) = (trace.thirds(), trace.name);
+        ensure!(trace.client.0.try_wait()?.is_none(), "{name}: the trace ended early");
+        ensure!(
+            thirds[2] <= MOST_MIB.min(thirds[1] * 1.05 + 1.0),
+            "{name}: the daemon's memory has not levelled off"
+        );
+    }
+    Ok(())
+}
