@@ -16,7 +16,11 @@ async fn start(client: &mut Client, job: &Process, epochs: u64) -> String {
 }
 
 async fn watch(client: &mut Client, id: &str) -> Vec<Kind> {
-    let mut stream = client.watch_trace(v1::WatchTraceRequest { id: id.into() }).await.unwrap().into_inner();
+    let mut stream = client
+        .watch_trace(v1::WatchTraceRequest { id: id.into(), ..Default::default() })
+        .await
+        .unwrap()
+        .into_inner();
     let mut updates = Vec::new();
     while let Some(update) = stream.message().await.unwrap() {
         updates.extend(update.kind);
@@ -66,7 +70,7 @@ async fn marks_and_stops_and_their_refusals() {
     let mut client = Client::connect(address).await.unwrap();
     let job = lab.trainer("steady");
     let id = start(&mut client, &job, 0).await;
-    let mark = |label: &str| v1::MarkEpochRequest { id: id.clone(), label: label.into() };
+    let mark = |label: &str| v1::MarkEpochRequest { id: id.clone(), label: label.into(), source: 0 };
     for label in ["first", "second"] {
         client.mark_epoch(mark(label)).await.unwrap();
     }

@@ -12,7 +12,7 @@ const NETWORK: &str = "\
 [yolo]\nmask=0\nanchors=40,40\nclasses=1\nnum=1\n";
 
 /// Eight gradients with a box each. Darknet reads PPM data under any name, and needs `.jpg` to find labels.
-fn write_data_set(lab: &Lab) {
+pub fn write_data_set(lab: &Lab) {
     let write = |name: &str, content: &[u8]| fs::write(lab.path(name), content).unwrap();
     for number in 1..=8u32 {
         let pixels = (0..3 * 48 * 48).map(|index| (index * number) as u8);

@@ -95,6 +95,16 @@ fn calls_of_a_native_function() {
 }
 
 #[test]
+fn functions_of_that_name_beyond_the_limit_are_counted() {
+    let lab = Lab::new();
+    let overloads =
+        (1..=20).map(|size| format!("int step(int (&row)[{size}]) {{ return row[{size} - 1]; }}\n"));
+    std::fs::write(lab.path("overloads.cpp"), String::from_iter(overloads)).unwrap();
+    lab.build("trainer.c", "overloads.cpp");
+    lab.trace(&mut lab.trainer("leak"), "--epoch-call step --duration 1s").notice("overflow", "4 functions");
+}
+
+#[test]
 fn calls_of_a_python_function() {
     let lab = Lab::new();
     let mut job = lab.ready(&mut lab.python("python-3.12", "frames.py", "200"));

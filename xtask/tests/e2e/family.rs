@@ -64,28 +64,11 @@ fn the_one_rank_that_leaks_under_torchrun() {
 }
 
 #[test]
-fn thirty_two_busy_workers_keep_the_daemon_small() {
-    let lab = Lab::new();
-    let (daemon, address) = lab.daemon("");
-    let mut job = lab.ready(&mut lab.python("torch", "torch_job.py", "workers=32"));
-    let report = lab.trace(&mut job, &format!("--connect {address} --epochs 10"));
-    report
-        .verdict("leak")
-        .site(0, "torch_job.py", "kept")
-        .check(report.text.contains("32 workers"), "32 workers");
-    let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.pid())).unwrap();
-    let most: i64 =
-        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
-    println!("the daemon's resident memory reached {} MiB", most >> 10);
-    assert!(most << 10 < 500 * MIB, "{most} KiB");
-}
-
-#[test]
 fn a_job_in_other_pid_and_mount_namespaces() {
     let lab = Lab::new();
     // The program and its source exist only inside.
     let script = r#"mkdir inner && mount -t tmpfs none inner && cp "$0" "$1" inner && cd inner &&
-        cc -O2 -g -w -pthread pages.c -o pages && exec ./pages leak copy"#;
+        cc -O2 -g -w -pthread pages.c -o pages && exec ./pages slow leak copy"#;
     let mut command = lab.command("unshare", "--pid --mount --mount-proc --kill-child sh -c");
     command.arg(script).args(["pages.c", "common.h"].map(fixture));
     let report = lab.trace(&mut lab.ready(&mut command), "--epochs 8");
@@ -109,4 +92,25 @@ fn ps_lists_a_job_with_its_workers_and_its_trace() {
         "{row}"
     );
     assert!(lab.finish(&mut lab.leakline("ps")).succeeded().stdout.contains(&format!("{} ", job.pid())));
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn thirty_two_busy_workers_keep_the_daemon_small() {
+        let lab = Lab::new();
+        let (daemon, address) = lab.daemon("");
+        let mut job = lab.ready(&mut lab.python("torch", "torch_job.py", "workers=32"));
+        let report = lab.trace(&mut job, &format!("--connect {address} --epochs 10"));
+        report
+            .verdict("leak")
+            .site(0, "torch_job.py", "kept")
+            .check(report.text.contains("32 workers"), "32 workers");
+        let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.pid())).unwrap();
+        let most: i64 =
+            status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
+        println!("the daemon's resident memory reached {} MiB", most >> 10);
+        assert!(most << 10 < 500 * MIB, "{most} KiB");
+    }
 }

@@ -27,6 +27,31 @@ fn pytorch_repaired() {
     trace_torch("fixed").flat();
 }
 
+mod long {
+    use super::*;
+
+    /// On AArch64 PyTorch has a heap of its own, and its tensors are seen by their pages.
+    #[test]
+    fn tensors_are_found_with_the_allocator_of_either_processor() {
+        let lab = Lab::new();
+        let report =
+            lab.trace(&mut lab.ready(&mut lab.python("torch", "torch_job.py", "light")), "--epochs 14");
+        report.verdict("leak").site(0, "torch_job.py", "kept");
+        if cfg!(target_arch = "aarch64") {
+            // Lines whose freed pages the kept tensor takes over get a share of the rate.
+            let growth = report["breakdown"]["growth"].as_i64().unwrap();
+            report.check((growth - 4 * MIB).abs() < MIB, "4 MiB per epoch in all");
+            report.check(report.text.contains("the first to write"), "a warning that the line is a guess");
+        } else {
+            report.rate(0, 4 * MIB, 10);
+        }
+        report.check(
+            report.text.contains("a heap of its own") == cfg!(target_arch = "aarch64"),
+            "a note only there",
+        );
+    }
+}
+
 #[test]
 fn a_keras_callback() {
     let lab = Lab::new();

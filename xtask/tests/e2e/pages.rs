@@ -4,7 +4,7 @@ use crate::support::*;
 
 fn trace(behaviours: &str) -> Report {
     let lab = Lab::new();
-    let mut job = lab.ready(&mut lab.command(lab.build("pages.c", ""), behaviours));
+    let mut job = lab.ready(&mut lab.command(lab.build("pages.c", ""), &format!("slow {behaviours}")));
     lab.trace(&mut job, "--epochs 12")
 }
 
@@ -64,7 +64,7 @@ fn shared_memory_is_forecast_against_dev_shm() {
     let lab = Lab::new();
     let mut command = lab.command("unshare", "--mount sh -c");
     command
-        .arg(r#"mount -t tmpfs -o size=200m none /dev/shm && exec "$0" shared"#)
+        .arg(r#"mount -t tmpfs -o size=200m none /dev/shm && exec "$0" slow shared"#)
         .arg(lab.build("pages.c", ""));
     let report = lab.trace(&mut lab.ready(&mut command), "--epochs 10");
     report.verdict("leak").site(0, "pages.c", "shared").cause("shared", 4 * MIB);

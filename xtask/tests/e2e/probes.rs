@@ -50,48 +50,6 @@ fn small_blocks_are_sampled_and_weighed() {
 }
 
 #[test]
-fn device_memory_is_seen_in_a_stand_in_runtime_loaded_after_the_attach() {
-    let lab = Lab::new();
-    let library = lab.build("cudart_stand_in.c", "-shared -fPIC");
-    let mut job = lab.ready(lab.command(lab.build("gpu_trainer.c", ""), "").arg(library));
-    let report = lab.trace(&mut job, &format!("{EPOCH_LINE} --epochs 8"));
-    report.verdict("leak").site(0, "gpu_trainer.c", "device").rate(0, 8 * MIB, 0);
-    assert_eq!((&report["findings"][0]["memory"], report.functions(0)[0]), (&"device".into(), "cudaMalloc"));
-}
-
-#[test]
-fn the_real_cuda_runtime_is_probed_and_only_calls_that_succeed_count() {
-    let lab = Lab::new();
-    let found = lab.finish(lab.command("find", "").arg(cached("torch")).args(["-name", "libcudart.so.*"]));
-    let library = found.stdout.lines().next().expect("PyTorch's wheels bring libcudart");
-    let mut job = lab.ready(lab.command(lab.build("gpu_trainer.c", ""), "").arg(library));
-    let tracer = lab.attach(&job, &format!("{EPOCH_LINE} --epochs 8"));
-    job.go();
-    job.await_text("status");
-    wait_until("probes in libcudart", || has_breakpoints(job.pid(), "/libcudart.so").then_some(()));
-    tracer.finish().succeeded();
-    let report = lab.report();
-    if job.stderr().contains("status 0") {
-        report.verdict("leak").site(0, "gpu_trainer.c", "device").rate(0, 8 * MIB, 0);
-    } else {
-        assert_eq!(report.flat()["outstanding"]["device"]["bytes"], 0);
-    }
-}
-
-#[test]
-fn another_allocator_is_traced_and_its_limits_are_stated() {
-    let lab = Lab::new();
-    let mut command = lab.command(lab.build("trainer.c", ""), "leak");
-    let mut job = lab.ready(command.env("LD_PRELOAD", "libjemalloc.so.2"));
-    let report = lab.trace(&mut job, &format!("{EPOCH_LINE} --epochs 14"));
-    report
-        .verdict("leak")
-        .site(0, "trainer.c", "row")
-        .rate(0, 2 * MIB, 0)
-        .notice("other_allocator", "jemalloc");
-}
-
-#[test]
 fn an_overflowing_ring_is_logged_and_counted_and_makes_no_leak() {
     let lab = Lab::new();
     let (mut daemon, address) = lab.daemon("");

@@ -44,6 +44,21 @@ fn only_the_daemon_is_elevated_through_sudo() {
 }
 
 #[test]
+fn holders_need_no_privileges_and_another_users_memory_is_not_read() {
+    let lab = open_lab();
+    fs::copy(fixture("holders.py"), lab.path("holders.py")).unwrap();
+    let words = format!("./leakline run -o {RECORDING} {EPOCH_LINE} -- /usr/bin/python3 holders.py global");
+    let mut run = lab.ready(&mut as_nobody(&lab, &words));
+    run.go();
+    run.await_text("is held by __main__.history");
+
+    let (_daemon, address) = lab.daemon("");
+    let roots = lab.trainer("leak");
+    let words = format!("./leakline snapshot {} --connect {address}", roots.pid());
+    lab.finish(&mut as_nobody(&lab, &words)).said(2, &["belongs to another user"]);
+}
+
+#[test]
 fn without_privileges_attach_and_doctor_say_what_is_needed_and_report_works() {
     let lab = open_lab();
     let mut job = lab.ready(&mut as_nobody(&lab, "./trainer leak"));
@@ -94,4 +109,38 @@ fn source_that_the_job_cannot_read_stays_out_of_the_recording() {
     let report = lab.trace(&mut lab.ready(&mut as_nobody(&lab, "./trainer leak")), "--epochs 5");
     let site = &report["findings"][0]["site"];
     assert!(site["line"] == line_of("trainer.c", "row") && site["source"].is_null(), "{site}");
+}
+
+#[test]
+fn under_sudo_check_runs_the_command_as_the_user_with_their_python() {
+    let lab = open_lab();
+    fs::create_dir_all(lab.path("venv/bin")).unwrap();
+    fs::write(
+        lab.path("venv/bin/python"),
+        "#!/bin/sh\necho $(id -u) $VIRTUAL_ENV $HOME; exec ./trainer leak write 8\n",
+    )
+    .unwrap();
+    fs::set_permissions(lab.path("venv/bin/python"), Permissions::from_mode(0o755)).unwrap();
+    let check = |flags: &str| {
+        let user =
+            format!("env PATH={}:/usr/bin VIRTUAL_ENV=venv HOME=/there", lab.path("venv/bin").display());
+        let policy = "Defaults secure_path=/usr/bin\nnobody ALL=(root) NOPASSWD: ALL";
+        lab.finish(&mut under_policy(
+            &lab,
+            policy,
+            &format!("{user} sudo ./leakline check -f -o {RECORDING} {flags}"),
+        ))
+    };
+    assert!(
+        check("--junit out/junit.xml -- python")
+            .said(1, &["FAILED"])
+            .stdout
+            .starts_with("65534 venv /there\n")
+    );
+    assert_eq!(lab.report()["job"]["sources"], serde_json::json!(["probes", "sampler"]));
+    assert_eq!(
+        [RECORDING, "out/junit.xml"].map(|name| lab.path(name).metadata().unwrap().uid()),
+        [NOBODY; 2]
+    );
+    assert_eq!(check("--as-root -- id -u").said(3, &[]).stdout, "0\n");
 }

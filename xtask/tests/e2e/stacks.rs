@@ -43,6 +43,33 @@ fn a_separate_debug_file_is_used() {
 }
 
 #[test]
+fn a_link_to_a_debug_file_that_is_a_pipe_is_not_followed() {
+    let lab = Lab::new();
+    lab.build("trainer.c", "");
+    std::fs::write(lab.path("link"), b"pipe\0\0\0\0\0\0\0\0").unwrap();
+    lab.finish(&mut lab.command("mkfifo", "pipe")).succeeded();
+    for section in [".gnu_debuglink", ".gnu_debugaltlink"] {
+        lab.finish(&mut lab.command("objcopy", &format!("--add-section {section}=link trainer linked")))
+            .succeeded();
+        let report = lab.trace(
+            &mut lab.ready(&mut lab.command(lab.path("linked"), "leak")),
+            &format!("{EPOCH_LINE} --epochs 5"),
+        );
+        assert_eq!(report.verdict("leak").functions(0)[..2], ["malloc", "grab"]);
+    }
+}
+
+#[test]
+fn a_program_whose_name_the_kernel_cuts_within_a_character() {
+    let lab = Lab::new();
+    let program = lab.path("entraînement-é");
+    std::fs::rename(lab.build("trainer.c", ""), &program).unwrap();
+    let mut job = lab.ready(&mut lab.command(program, "leak"));
+    assert!(std::fs::read_to_string(format!("/proc/{}/comm", job.pid())).is_err());
+    check_lines(&lab.trace(&mut job, &format!("{EPOCH_LINE} --epochs 5")));
+}
+
+#[test]
 fn a_stripped_program_gives_offsets_that_addr2line_takes() {
     let lab = Lab::new();
     std::fs::copy(lab.build("trainer.c", ""), lab.path("whole")).unwrap();

@@ -4,11 +4,15 @@ mod cgroup;
 mod process;
 mod report;
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::fs;
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 pub use cgroup::Cgroup;
@@ -33,9 +37,14 @@ pub fn cached(path: &str) -> PathBuf {
     folder("LEAKLINE_CACHE").join(path)
 }
 
+pub fn in_project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
+}
+
 pub fn fixture(name: &str) -> PathBuf {
-    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("fixtures");
-    let paths = ["native", "python", "cases"].map(|kind| fixtures.join(kind).join(name));
+    let fixtures = in_project("fixtures");
+    let paths = ["native", "python", "cases", "gpu", "stand_ins", "clients"]
+        .map(|kind| fixtures.join(kind).join(name));
     paths.into_iter().find(|path| path.exists()).expect("the fixture exists")
 }
 
@@ -56,6 +65,15 @@ pub struct Lab {
     started: AtomicU32,
 }
 
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.folder.disable_cleanup(true);
+            println!("the test's files are kept in {}", self.folder.path().display());
+        }
+    }
+}
+
 impl Lab {
     pub fn new() -> Self {
         // `/tmp` may be memory, and page cache needs a disk.
@@ -70,7 +88,11 @@ impl Lab {
     pub fn command(&self, program: impl AsRef<OsStr>, words: &str) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.folder.path()).args(words.split_whitespace());
-        command.env_remove("PYTHONUNBUFFERED").env_remove("LEAKLINE_CONNECT");
+        for name in
+            ["PYTHONUNBUFFERED", "LEAKLINE_CONNECT", "LEAKLINE_CREDENTIALS", "LEAKLINE_TOKEN", "SUDO_UID"]
+        {
+            command.env_remove(name);
+        }
         command.env("TMPDIR", self.folder.path()).env("PYTHONDONTWRITEBYTECODE", "1");
         command
     }
@@ -95,15 +117,50 @@ impl Lab {
         self.start(command).finish()
     }
 
+    /// A command that finds the project's programs and package, and the clients and checkers from PyPI.
+    pub fn client(&self, program: &str, words: &str) -> Command {
+        let mut command = self.command(program, words);
+        let path = format!("{}:{}:/usr/bin:/bin", cached("clients/bin").display(), binary("").display());
+        command.env("PATH", path).env("PYTHONPATH", in_project("python")).env("HOME", self.folder.path());
+        command
+    }
+
+    /// Copies one of the fixtures' recordings here, and gives its name.
+    pub fn recording(&self, stem: &str) -> String {
+        let name = format!("{stem}.leakline");
+        fs::copy(in_project("fixtures/recordings").join(&name), self.path(&name)).unwrap();
+        name
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
     /// Compiles a fixture as training code is: optimised, without frame pointers. The program is
-    /// named after its source.
+    /// named after its source. Tests share what is built, since an emulated compiler is slow.
     pub fn build(&self, source: &str, flags: &str) -> PathBuf {
+        static BUILT: Mutex<BTreeMap<String, Arc<OnceLock<Vec<u8>>>>> = Mutex::new(BTreeMap::new());
         let program = self.path(source).with_extension("");
+        let built = BUILT.lock().unwrap().entry(format!("{source} {flags}")).or_default().clone();
+        let bytes = built.get_or_init(|| self.compile(source, flags, &program));
+        let _ = fs::remove_file(&program);
+        File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o755)
+            .open(&program)
+            .unwrap()
+            .write_all(bytes)
+            .unwrap();
+        program
+    }
+
+    fn compile(&self, source: &str, flags: &str, program: &Path) -> Vec<u8> {
         let mut compiler =
             self.command(if source.ends_with(".cpp") { "c++" } else { "cc" }, "-O2 -g -w -pthread");
-        compiler.args(["-fomit-frame-pointer", "-o"]).arg(&program).arg(fixture(source));
+        compiler.args(["-fomit-frame-pointer", "-o"]).arg(program).arg(fixture(source));
         self.finish(compiler.args(flags.split_whitespace())).succeeded();
-        program
+        fs::read(program).unwrap()
     }
 
     /// Starts a fixture and waits until it says that it is ready.
@@ -157,6 +214,18 @@ impl Lab {
         daemon.await_text("listening on");
         (daemon, address)
     }
+
+    /// The same on a TCP port, with credentials for root and for nobody in `fleet`.
+    pub fn daemon_on_tcp(&self, flags: &str) -> (Process, String) {
+        if !self.path("fleet").exists() {
+            self.finish(&mut self.leakline("certs fleet --user root --user nobody")).succeeded();
+        }
+        let daemon = self.daemon(&format!("--listen 127.0.0.1:0 --credentials fleet/daemon {flags}")).0;
+        let address = wait_until("the port", || {
+            Some(daemon.stderr().split_once(" and 127")?.1.split_once('\n')?.0.to_owned())
+        });
+        (daemon, format!("127{address}"))
+    }
 }
 
 /// Whether a process has heap probes.
@@ -168,6 +237,7 @@ pub fn is_probed(pid: u32) -> bool {
 pub fn has_breakpoints(pid: u32, library: &str) -> bool {
     use std::os::unix::fs::FileExt;
 
+    let pid = tracer_host::process::living(pid);
     let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
     let code = maps.lines().find(|line| line.contains("r-xp") && line.contains(library)).unwrap();
     let fields: Vec<&str> = code.split_whitespace().collect();

@@ -1,0 +1,297 @@
+//! GPU memory without a GPU: the real libraries where they will do, and stand-ins for calls that must succeed.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn installed(lab: &Lab, folder: &str, name: &str) -> PathBuf {
+    let found = lab.finish(lab.command("find", "").arg(cached(folder)).args(["-name", name])).stdout;
+    found.lines().next().unwrap_or_else(|| panic!("{folder} has no {name}")).into()
+}
+
+/// Builds a stand-in under the real library's name, linked with others.
+fn stand_in(lab: &Lab, source: &str, name: &str, others: &[&PathBuf]) -> PathBuf {
+    let others: Vec<_> = others
+        .iter()
+        .map(|path| format!("{} -Wl,-rpath,{}", path.display(), path.parent().unwrap().display()))
+        .collect();
+    std::fs::rename(lab.build(source, &format!("-shared -fPIC {}", others.join(" "))), lab.path(name))
+        .unwrap();
+    lab.path(name)
+}
+
+/// The runtime, and the driver behind it.
+fn stand_ins(lab: &Lab) -> [PathBuf; 2] {
+    let driver = stand_in(lab, "driver.c", "libcuda.so.1", &[]);
+    [stand_in(lab, "runtime.c", "libcudart.so", &[&driver]), driver]
+}
+
+fn trace(lab: &Lab, command: &mut Command, flags: &str) -> (Report, Process) {
+    let mut job = lab.ready(command);
+    (lab.trace(&mut job, &format!("{EPOCH_LINE} {flags}")), job)
+}
+
+#[track_caller]
+fn check_calls(kind: &str, function: &str, memory: &str, devices: Value) {
+    let lab = Lab::new();
+    let mut command = lab.command(lab.build("gpu_calls.c", ""), kind);
+    let (report, _) = trace(&lab, command.arg(&stand_ins(&lab)[0]), "--epochs 6");
+    report.verdict("leak").rate(0, 8 * MIB, 0).check(report.list("findings").len() == 1, "one finding");
+    let (found, last) = (&report["findings"][0], &report["epochs"][5]);
+    assert_eq!(
+        (report.functions(0)[0], &found["memory"], &found["devices"]),
+        (function, &memory.into(), &devices)
+    );
+    assert!(report.functions(0).contains(&"keep"));
+    let expected = if memory == "device" { [48 * MIB, 0] } else { [0, 48 * MIB] };
+    assert_eq!([&last["device_bytes"], &last["pinned_bytes"]], expected);
+    let refusal = report.list("out_of_memory").last().unwrap();
+    assert_eq!((&refusal["memory"], &refusal["held_by"][0]["site"]), (&found["memory"], &found["site"]));
+}
+
+#[test]
+fn a_call_through_runtime_and_driver_counts_once() {
+    check_calls("runtime", "cudaMalloc", "device", json!([1]));
+}
+
+#[test]
+fn each_kind_of_the_drivers_calls_is_counted() {
+    for (kind, function) in [
+        ("driver", "cuMemAlloc_v2"),
+        ("managed", "cuMemAllocManaged"),
+        ("stream", "cuMemAllocAsync"),
+        ("pitched", "cuMemAllocPitch_v2"),
+        ("virtual", "cuMemCreate"),
+    ] {
+        check_calls(kind, function, "device", json!([1]));
+    }
+}
+
+#[test]
+fn pinned_memory_is_apart_and_is_not_counted_as_a_mapping_too() {
+    check_calls("pinned", "cuMemHostAlloc", "pinned", json!([]));
+}
+
+/// Without a GPU the real libraries refuse every call.
+#[track_caller]
+fn check_real(lab: &Lab, command: &mut Command, library: &str) {
+    let mut job = lab.ready(command);
+    let tracer = lab.attach(&job, &format!("{EPOCH_LINE} --epochs 8"));
+    job.go();
+    job.await_text("status");
+    wait_until("probes", || has_breakpoints(job.pid(), library).then_some(()));
+    tracer.finish().succeeded();
+    let report = lab.report();
+    if job.stderr().contains("status 0") {
+        report.verdict("leak").rate(0, 8 * MIB, 0);
+    } else {
+        assert_eq!(report.flat()["outstanding"]["device"]["bytes"], 0);
+        assert_eq!(report["out_of_memory"], json!([]));
+    }
+}
+
+#[test]
+fn the_real_runtime_and_driver_are_probed_and_failed_calls_count_nothing() {
+    let lab = Lab::new();
+    let (program, driver) = (lab.build("gpu_calls.c", ""), installed(&lab, "driver", "libcuda.so.1"));
+    check_real(
+        &lab,
+        lab.command(&program, "runtime").arg(installed(&lab, "torch", "libcudart.so.*")),
+        "/libcudart.so",
+    );
+    check_real(&lab, lab.command(&program, "driver").arg(&driver), "/libcuda.so");
+}
+
+#[test]
+fn so_is_a_runtime_that_is_linked_in() {
+    let lab = Lab::new();
+    let runtime = installed(&lab, "torch", "libcudart_static.a");
+    check_real(
+        &lab,
+        &mut lab.command(lab.build("blocks.c", &format!("{} -lstdc++", runtime.display())), ""),
+        "/blocks",
+    );
+}
+
+fn tensor_job(lab: &Lab, behaviour: &str) -> Command {
+    let ([runtime, driver], c10) = (stand_ins(lab), installed(lab, "torch", "libc10.so"));
+    let cache = stand_in(lab, "torch_cache.c", "libc10_cuda.so", &[&runtime, &driver, &c10]);
+    lab.python("torch", "gpu_tensors.py", &format!("{} {behaviour}", cache.display()))
+}
+
+fn tensors(behaviour: &str, flags: &str) -> Report {
+    let lab = Lab::new();
+    trace(&lab, &mut tensor_job(&lab, behaviour), flags).0
+}
+
+#[test]
+fn a_tensor_that_leaks_is_named_and_its_segment_is_not() {
+    for behaviour in ["leak", "leak-expandable"] {
+        let lab = Lab::new();
+        let (report, job) = trace(&lab, &mut tensor_job(&lab, behaviour), "--epochs 8");
+        report.verdict("leak").site(0, "gpu_tensors.py", "outputs").rate(0, 8 * MIB, 0);
+        report.check(
+            report.list("findings").len() == 1 && report["findings"][0]["memory"] == "device",
+            "one finding",
+        );
+        let said = job.stderr();
+        let totals: Vec<_> =
+            said.lines().filter_map(|line| line.strip_prefix("totals ")).skip(1).take(8).collect();
+        let seen = report.list("epochs").iter().map(|epoch| {
+            let [live, cached, outside] = ["live_bytes", "cached_bytes", "outside_bytes"]
+                .map(|field| epoch["devices"][0][field].as_i64().unwrap());
+            assert_eq!((outside, epoch["device_bytes"].as_i64()), (0, Some(live)));
+            format!("{live} {}", live + cached)
+        });
+        assert_eq!(seen.collect::<Vec<_>>(), totals);
+    }
+}
+
+#[test]
+fn so_is_one_under_run_on_the_gpu_that_the_script_chose() {
+    let lab = Lab::new();
+    let mut run = lab.ready(&mut lab.under_run(EPOCH_LINE, &tensor_job(&lab, "leak-fast-second")));
+    run.go();
+    run.finish();
+    let report = lab.report();
+    report.verdict("leak").site(0, "gpu_tensors.py", "outputs").rate(0, 128 * MIB, 0);
+    assert_eq!(report["findings"][0]["devices"], json!([5]));
+}
+
+#[test]
+fn a_device_tensor_has_a_holder_and_a_place_in_a_snapshot() {
+    let lab = Lab::new();
+    let (report, job) = trace(&lab, &mut tensor_job(&lab, "leak-real"), "--epochs 7");
+    let finding = &report.verdict("leak")["findings"][0];
+    assert_eq!([&finding["memory"], &finding["holder"]["path"]], ["device", "__main__.outputs"]);
+    let listed = lab.finish(&mut lab.leakline(&format!("snapshot {} --format json", job.pid()))).stdout;
+    let first = &serde_json::from_str::<Value>(&listed).unwrap()["variables"][0];
+    assert!(first["path"] == "__main__.outputs" && first["host_bytes"].as_i64() < Some(MIB), "{first}");
+    assert!(first["device_bytes"].as_i64() >= Some(48 * MIB), "{first}");
+}
+
+#[test]
+fn what_is_outside_the_framework_is_apart_from_its_tensors() {
+    let report = tensors("leak-outside", "--epochs 6");
+    report.site(0, "gpu_tensors.py", "outputs").site(1, "gpu_tensors.py", "outside").rate(1, 3 * MIB, 0);
+    assert_eq!(report["epochs"][5]["devices"][0]["outside_bytes"], 18 * MIB);
+}
+
+#[test]
+fn a_cache_that_grows_beside_flat_tensors_is_no_leak() {
+    let report = tensors("shapes", "--epochs 8");
+    report
+        .verdict("fragmentation")
+        .rate(0, 16 * MIB, 0)
+        .check(report.text.contains("expandable_segments"), "advice");
+    tensors("settling", "--epochs 10").verdict("bounded");
+}
+
+#[test]
+fn tensors_that_pile_up_until_the_epoch_ends_are_a_peak() {
+    let report = tensors("leak-fast-released", "--epochs 6");
+    report
+        .verdict("peak")
+        .site(0, "gpu_tensors.py", "outputs")
+        .check(report["findings"][0]["memory"] == "device", "GPU memory");
+}
+
+#[test]
+fn tensors_that_replace_older_ones_are_no_leak() {
+    tensors("recent", "--epochs 8").flat();
+}
+
+#[test]
+fn running_out_is_one_event_with_the_sites_that_held_the_memory() {
+    let report = tensors("leak-fast", "");
+    let [failure] = report.list("out_of_memory") else { panic!("{}", report.text) };
+    let holder = &failure["held_by"][0];
+    assert_eq!(
+        (&holder["site"]["line"], &holder["bytes"]),
+        (&line_of("gpu_tensors.py", "outputs").into(), &(992 * MIB).into())
+    );
+    assert_eq!(
+        (&failure["bytes"], &failure["usage"]["live_bytes"]),
+        (&(16 * MIB).into(), &(1008 * MIB).into())
+    );
+    report.verdict("leak").check(report.text.contains("OUT OF MEMORY"), "the failure");
+}
+
+#[test]
+fn nvml_gives_the_capacity_and_a_forecast_of_its_own() {
+    let lab = Lab::new();
+    stand_in(&lab, "nvml.c", "libnvidia-ml.so.1", &[]);
+    let mut job = lab.ready(&mut tensor_job(&lab, "leak"));
+    let mut attach = lab.leakline(&format!("attach {} -o {RECORDING} {EPOCH_LINE} --epochs 8", job.pid()));
+    let mut tracer = lab.start(attach.env("LD_LIBRARY_PATH", lab.path("")));
+    tracer.await_text("recording to");
+    job.go();
+    tracer.finish().succeeded();
+    let report = lab.report();
+    // Of 1 GiB, tensors have 72 MiB by then.
+    let epochs = report["device_forecast"]["epochs"].as_f64().unwrap_or(0.0);
+    report.check(
+        (115.0..122.0).contains(&epochs) && report["forecast"].is_null(),
+        "a forecast for the GPU alone",
+    );
+    report.check(
+        report.text.contains("GPU 0's 1.1 GiB") && report.text.contains("outside the framework, of"),
+        "its size",
+    );
+}
+
+#[test]
+fn on_a_budget_tensors_are_followed_by_their_totals_and_named_in_windows() {
+    let flags = "--burst 0s --budget 10% --epochs 30";
+    let report = tensors("leak-busy", flags);
+    report
+        .verdict("leak")
+        .site(0, "gpu_tensors.py", "outputs")
+        .rate(0, 8 * MIB, 15)
+        .notice("tensors_estimated", "windows");
+    tensors("busy", flags).flat().notice("tensors_estimated", "windows");
+}
+
+fn tensorflow(words: &str, flags: &str) -> Report {
+    let lab = Lab::new();
+    trace(&lab, &mut lab.python("tensorflow", "tensorflow_pool.py", words), flags).0
+}
+
+#[test]
+fn tensorflows_pool_is_seen_tensor_by_tensor() {
+    let report = tensorflow("", "--epochs 8 --burst 5m");
+    report.verdict("leak").site(0, "tensorflow_pool.py", "outputs").rate(0, 8 * MIB, 1);
+    assert_eq!(
+        (report.functions(0)[0], &report["outstanding"]["pooled"]["bytes"]),
+        ("tensor", &(64 * MIB).into())
+    );
+    report.check(report["outstanding"]["heap"]["bytes"].as_i64() < Some(4 * MIB), "no segments");
+}
+
+#[test]
+fn and_on_a_budget_by_its_own_totals() {
+    let flags = "--burst 0s --budget 2% --epochs 36";
+    let report = tensorflow("", flags);
+    report
+        .verdict("leak")
+        .site(0, "tensorflow_pool.py", "outputs")
+        .rate(0, 8 * MIB, 15)
+        .notice("tensors_estimated", "windows");
+}
+
+#[test]
+fn its_repaired_twin_is_flat() {
+    tensorflow("fixed", "--epochs 8").flat();
+}
+
+#[test]
+fn the_suite_for_a_real_gpu_says_why_it_cannot_run() {
+    let lab = Lab::new();
+    let mut suite = lab.python("torch", "suite.py", "");
+    let ended = lab.finish(suite.arg(binary("")).env("CUDA_VISIBLE_DEVICES", ""));
+    assert_eq!(ended.code, 77);
+    assert!(ended.stderr.contains("PyTorch finds no GPU"), "{}", ended.stderr);
+}

@@ -1,0 +1,395 @@
+//! What keeps a leak alive.
+
+use std::process::Command;
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::support::*;
+
+const SCRIPT: &str = "holders.py";
+
+/// A way of the fixture's, with its holder's path, type and pattern.
+type Way = (&'static str, &'static str, &'static str, &'static str);
+
+/// At most five findings get a holder, so the ways come in groups.
+const VARIABLES: &[Way] = &[
+    ("global", "__main__.history", "list", "plain"),
+    ("attribute", "__main__.trainer.outputs", "list", "plain"),
+    ("local", "recent", "collections.deque", "plain"),
+    ("dict", "kept['by_index']", "dict", "plain"),
+    ("linked", "chain", "Slotted", "plain"),
+];
+const CONTAINERS: &[Way] = &[
+    ("key", "__main__.registry['frames']", "list", "plain"),
+    ("private_key", "__main__.registry[...]", "list", "plain"),
+    ("class", "__main__.Trainer.seen", "set", "plain"),
+    ("layers", "__main__.layers[...]", "list", "plain"),
+    ("queue", "pending.queue", "collections.deque", "queue"),
+];
+const FUNCTIONS: &[Way] = &[
+    ("closure", "__main__.log.<closure>.lines", "list", "plain"),
+    ("default", "__main__.remember.__defaults__[0]", "list", "plain"),
+    ("cache", "__main__.load.<cache>", "dict", "cache"),
+    ("generator", "__main__.sink.<locals>.gathered", "list", "plain"),
+    ("traceback", "__main__.errors", "list", "traceback"),
+];
+const UNNAMED: &[Way] = &[
+    ("cycle", "<enumerate>.<cycle>.<list>", "list", "plain"),
+    ("unpickled", "__main__.unpickled.__globals__['memo']", "list", "plain"),
+];
+const TENSORS: &[Way] = &[
+    ("torch_graph", "kept['total']", "Tensor", "graph"),
+    ("torch_graphs", "__main__.losses", "list", "graph"),
+    ("torch_view", "__main__.slices", "list", "view"),
+    ("torch_hook", "__main__.model.head._forward_hooks", "collections.OrderedDict", "hooks"),
+    ("numpy_view", "__main__.rows", "list", "view"),
+];
+
+/// Traces a job until `is_enough` holds for what is recorded.
+fn trace_until(
+    lab: &Lab,
+    command: &mut Command,
+    flags: &str,
+    is_enough: impl Fn(&Report) -> bool,
+) -> (Report, Process) {
+    let mut job = lab.ready(command);
+    let mut tracer = lab.attach(&job, &format!("{EPOCH_LINE} --epochs 100 {flags}"));
+    job.go();
+    for epoch in (6..100).step_by(2) {
+        tracer.await_text(&format!("epoch {epoch} "));
+        if is_enough(&lab.report()) {
+            break;
+        }
+    }
+    tracer.interrupt().succeeded();
+    (lab.report(), job)
+}
+
+fn holders(report: &Report) -> Vec<&Value> {
+    report
+        .list("findings")
+        .iter()
+        .map(|finding| &finding["holder"])
+        .filter(|holder| !holder.is_null())
+        .collect()
+}
+
+/// Until `count` findings have a holder, with its rate if it has a length.
+fn has_holders(count: usize) -> impl Fn(&Report) -> bool {
+    move |report| {
+        holders(report).iter().filter(|it| it["items"].is_null() || !it["items_per_epoch"].is_null()).count()
+            >= count
+    }
+}
+
+fn has_searched(report: &Report) -> bool {
+    let first = &report["findings"][0];
+    !first["holder"].is_null()
+        || first["holder_reason"].as_str().is_some_and(|reason| !reason.starts_with("no search"))
+}
+
+#[track_caller]
+fn check(environment: &str, ways: &[Way]) -> Report {
+    let (lab, words) = (Lab::new(), Vec::from_iter(ways.iter().map(|way| way.0)).join(" "));
+    let (report, _) =
+        trace_until(&lab, &mut lab.python(environment, SCRIPT, &words), "", has_holders(ways.len()));
+    for &(way, path, kind, pattern) in ways {
+        let found = holders(&report).into_iter().find(|holder| holder["path"] == path);
+        let holder = found.unwrap_or_else(|| {
+            panic!("no holder {path} for {way}: {:#?}\n{}", holders(&report), report.text)
+        });
+        assert_eq!([&holder["type"], &holder["pattern"]], [kind, pattern], "{way}");
+        assert_eq!(holder["root"], if path.starts_with("__main__") { "global" } else { "local" });
+        // The job has begun its next epoch by the time that a length is read.
+        assert!(
+            way == "cycle"
+                || holder["items_per_epoch"].as_f64().is_none_or(|rate| (11.0..21.0).contains(&rate)),
+            "{holder}"
+        );
+    }
+    let recording = String::from_utf8_lossy(&std::fs::read(lab.path(RECORDING)).unwrap()).into_owned();
+    assert!(!recording.contains("confidentialconf") && !recording.contains("sample 1"));
+    report
+}
+
+macro_rules! on_pythons {
+    ($($name:ident: $version:literal),+) => {
+        $(mod $name {
+            use super::*;
+
+            const PYTHON: &str = concat!("python-", $version);
+
+            #[test]
+            fn containers() {
+                check(PYTHON, CONTAINERS);
+            }
+
+            #[test]
+            fn functions() {
+                check(PYTHON, FUNCTIONS);
+            }
+        })+
+    };
+}
+
+on_pythons!(on_3_9: "3.9", on_3_11: "3.11", on_3_13: "3.13");
+
+#[test]
+fn variables_are_named_on_the_older_pythons() {
+    ["3.8", "3.9", "3.10", "3.11"]
+        .into_iter()
+        .for_each(|version| _ = check(&format!("python-{version}"), VARIABLES));
+}
+
+#[test]
+fn variables_are_named_on_the_newer_pythons() {
+    for version in ["3.12", "3.13", "3.14", "3.14t"] {
+        let report = check(&format!("python-{version}"), VARIABLES);
+        let scope = &holders(&report).into_iter().find(|holder| holder["path"] == "recent").unwrap()["scope"];
+        assert!(scope["function"] == "train" && scope["file"].as_str().unwrap().ends_with(SCRIPT), "{scope}");
+    }
+}
+
+fn check_tensors(environment: &str) {
+    let report = check(environment, TENSORS);
+    let advice = |path: &str| {
+        report.list("findings").iter().find(|it| it["holder"]["path"] == path).unwrap()["advice"]
+            .as_str()
+            .unwrap()
+    };
+    for (path, fix) in [
+        (TENSORS[0].1, ".item()"),
+        (TENSORS[2].1, ".clone()"),
+        (TENSORS[3].1, ".remove()"),
+        (TENSORS[4].1, ".copy()"),
+    ] {
+        assert!(advice(path).contains(fix), "{path}: {}", advice(path));
+    }
+    assert!(
+        holders(&report)
+            .iter()
+            .all(|holder| (holder["pattern"] == "graph") == (holder["graph_nodes"].as_u64() > Some(64)))
+    );
+}
+
+#[test]
+fn tensors_views_graphs_and_hooks_are_crossed() {
+    check_tensors("torch");
+}
+
+#[test]
+fn so_are_a_loops_iterator_and_the_globals_of_no_module() {
+    ["python-3.9", "python-3.13"].into_iter().for_each(|python| _ = check(python, UNNAMED));
+}
+
+#[test]
+fn a_nearer_window_on_the_newest_blocks_does_not_hide_their_container() {
+    check("python-3.12", &[("windowed", "__main__.archive['all']['items']", "list", "plain")]);
+}
+
+#[test]
+fn a_workspace_that_the_line_takes_once_is_not_taken_for_its_leak() {
+    let report = check("python-3.12", &[("workspace", "__main__.history", "list", "plain")]);
+    let finding = &report["findings"][0];
+    assert!(!finding["stack"][0].to_string().contains("mmap"), "{finding}");
+    assert!(finding["blocks_per_epoch"].as_f64() > Some(12.0), "{finding}");
+}
+
+#[test]
+fn views_that_cover_their_array_are_not_to_be_copied() {
+    let lab = Lab::new();
+    let (report, _) = trace_until(&lab, &mut lab.python("torch", SCRIPT, "numpy_rows"), "", has_searched);
+    let holder = &report["findings"][0]["holder"];
+    assert_eq!([&holder["path"], &holder["pattern"]], ["__main__.rows", "plain"]);
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn tensors_on_3_9() {
+        check_tensors("torch-3.9");
+    }
+
+    #[test]
+    fn tensors_on_3_13() {
+        check_tensors("torch-3.13");
+    }
+
+    #[test]
+    fn every_way_on_the_other_pythons() {
+        for version in ["3.8", "3.10", "3.12", "3.14", "3.14t"] {
+            [CONTAINERS, FUNCTIONS, UNNAMED]
+                .into_iter()
+                .for_each(|ways| _ = check(&format!("python-{version}"), ways));
+        }
+    }
+}
+
+fn python(ways: &str, is_enough: impl Fn(&Report) -> bool) -> Report {
+    let lab = Lab::new();
+    trace_until(&lab, &mut lab.python("python-3.11", SCRIPT, ways), "", is_enough).0
+}
+
+#[test]
+fn small_objects_are_counted_by_type() {
+    let report =
+        python("objects", |report| holders(report).iter().any(|it| it["types"][0]["per_epoch"].is_number()));
+    let holder = holders(&report).into_iter().find(|it| it["types"][0]["per_epoch"].is_number()).unwrap();
+    let names =
+        Vec::from_iter(holder["types"].as_array().unwrap().iter().map(|kind| kind["name"].as_str().unwrap()));
+    assert_eq!((&holder["path"], names), (&"__main__.records".into(), vec!["Record", "float", "int"]));
+    assert!((24_000.0..40_000.0).contains(&holder["types"][0]["per_epoch"].as_f64().unwrap()), "{holder}");
+}
+
+#[test]
+fn a_pile_is_searched_while_it_stands() {
+    let report = python("pile", |report| !holders(report).is_empty());
+    assert_eq!(report.verdict("peak")["findings"][0]["holder"]["path"], "pile");
+}
+
+#[test]
+fn a_few_blocks_are_found_among_many_objects() {
+    assert_eq!(python("crowded", has_searched)["findings"][0]["holder"]["path"], "__main__.crowd");
+}
+
+#[test]
+fn what_no_one_variable_keeps_has_no_holder_and_a_reason() {
+    for (way, reason) in [("garbage", "cyclic garbage"), ("scattered", "no one variable")] {
+        let report = python(way, has_searched);
+        let finding = &report.verdict("leak")["findings"][0];
+        assert!(finding["holder"].is_null() && finding["lost"] == false, "{finding}");
+        assert!(
+            finding["holder_reason"].as_str().unwrap().contains(reason) && report.text.contains("unknown: "),
+            "{}",
+            report.text
+        );
+    }
+}
+
+#[test]
+fn the_interpreters_stale_pointers_hold_nothing() {
+    for version in ["3.9", "3.11", "3.12", "3.13"] {
+        let lab = Lab::new();
+        let mut command = lab.python(&format!("python-{version}"), SCRIPT, "recycled");
+        let (report, _) = trace_until(&lab, &mut command, "", has_searched);
+        assert!(
+            has_searched(report.verdict("leak")) && holders(&report).is_empty(),
+            "{version}: {}",
+            report.text
+        );
+    }
+}
+
+#[test]
+fn containers_that_keep_changing_give_the_right_holder_or_none() {
+    let report = python("moving", has_searched);
+    assert!(
+        holders(&report)
+            .iter()
+            .all(|holder| holder["path"].as_str().unwrap().starts_with("__main__.shelves")),
+        "{}",
+        report.text
+    );
+    assert!(has_searched(&report));
+}
+
+#[test]
+fn a_job_that_dies_during_the_search_gets_no_false_holder() {
+    let lab = Lab::new();
+    // The garbage is sought among the crowd, which takes several epochs, and again after that.
+    let mut job = lab.ready(&mut lab.python("python-3.11", SCRIPT, "garbage crowd"));
+    let (daemon, address) = lab.daemon("-v");
+    let tracer = lab.attach(&job, &format!("{EPOCH_LINE} --connect {address}"));
+    job.go();
+    wait_until("the search", || daemon.stderr().contains("seeking").then_some(()));
+    job.signal(Signal::KILL);
+    tracer.finish().succeeded();
+    wait_until("its end", || daemon.stderr().contains("sought").then_some(()));
+    let report = lab.report();
+    assert!(
+        holders(report.verdict("leak")).is_empty() && report["findings"][0]["lost"] == false,
+        "{}",
+        report.text
+    );
+    assert!(daemon.is_running() && !daemon.stderr().contains("panicked"));
+}
+
+#[test]
+fn run_records_the_holder_before_the_job_is_killed_and_streams_it() {
+    let lab = Lab::new();
+    let mut run = lab.ready(
+        &mut lab
+            .under_run(&format!("{EPOCH_LINE} --format jsonl"), &lab.python("python-3.11", SCRIPT, "global")),
+    );
+    run.go();
+    run.await_text(r#""type":"holder""#);
+    let start: Value =
+        serde_json::from_str(run.stderr().lines().find(|line| line.contains(r#""type":"start""#)).unwrap())
+            .unwrap();
+    lab.finish(lab.command("sh", "-c").arg(format!("kill -KILL {}", start["pid"]))).succeeded();
+    assert_eq!(run.finish().code, 137);
+    assert_eq!(lab.report()["findings"][0]["holder"]["path"], "__main__.history");
+}
+
+#[test]
+fn no_holder_turns_the_search_off() {
+    let lab = Lab::new();
+    let mut job = lab.ready(&mut lab.python("python-3.11", SCRIPT, "global"));
+    let report = lab.trace(&mut job, &format!("{EPOCH_LINE} --epochs 6 --no-holder"));
+    let finding = &report.verdict("leak")["findings"][0];
+    assert!(
+        finding["holder"].is_null() && finding["holder_reason"].is_null() && !report.text.contains("held by")
+    );
+}
+
+#[test]
+fn a_budget_leaves_enough_blocks_to_search_for() {
+    let lab = Lab::new();
+    let (report, _) = trace_until(
+        &lab,
+        &mut lab.python("python-3.11", SCRIPT, "global"),
+        "--burst 0s --budget 20%",
+        |it| !holders(it).is_empty(),
+    );
+    let finding = &report["findings"][0];
+    assert_eq!(
+        (&finding["estimated"], &finding["holder"]["path"]),
+        (&true.into(), &"__main__.history".into())
+    );
+}
+
+/// The first finding for each of some ways of the native fixture.
+fn native<const N: usize>(flags: &str, ways: [&str; N]) -> [Value; N] {
+    let lab = Lab::new();
+    let program = lab.build("holders.cpp", flags);
+    ways.map(|way| {
+        let mut job = lab.ready(&mut lab.command(&program, way));
+        lab.trace(&mut job, &format!("{EPOCH_LINE} --epochs 5")).verdict("leak")["findings"][0].clone()
+    })
+}
+
+#[test]
+fn the_global_or_the_thread_is_named_in_cpp() {
+    let found = native("", ["map", "array", "list", "middle", "main", "thread", "intrusive"]);
+    let paths = found
+        .each_ref()
+        .map(|finding| finding["holder"]["path"].as_str().unwrap_or_else(|| panic!("{finding}")));
+    assert_eq!(paths[..5], ["cache::images", "table", "head", "middles", "<main thread>"]);
+    assert_eq!(paths[6], "links");
+    assert!(paths[5].starts_with("<thread ") && found[5]["holder"]["root"] == "thread");
+    assert_eq!([&found[0]["holder"]["root"], &found[0]["holder"]["module"]], ["native_global", "holders"]);
+}
+
+#[test]
+fn lost_blocks_are_told_from_kept_ones_without_symbols() {
+    let [kept, lost, lost_list] = native("-s", ["array", "lost", "lost_list"]);
+    assert!(
+        kept["lost"] == false && kept["holder"]["path"].as_str().unwrap().starts_with("holders+0x"),
+        "{kept}"
+    );
+    for finding in [lost, lost_list] {
+        assert!(finding["lost"] == true && finding["holder"].is_null(), "{finding}");
+    }
+}

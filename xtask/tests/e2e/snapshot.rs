@@ -1,0 +1,76 @@
+//! `leakline snapshot`.
+
+use serde_json::Value;
+
+use crate::support::*;
+
+fn take(lab: &Lab, job: &Process) -> Value {
+    serde_json::from_str(
+        &lab.finish(&mut lab.leakline(&format!("snapshot {} --format json", job.pid()))).succeeded().stdout,
+    )
+    .unwrap()
+}
+
+#[track_caller]
+fn bytes(snapshot: &Value, path: &str) -> i64 {
+    let variable = snapshot["variables"].as_array().unwrap().iter().find(|variable| variable["path"] == path);
+    variable.unwrap_or_else(|| panic!("no {path} in {snapshot:#}"))["host_bytes"].as_i64().unwrap()
+}
+
+/// The kernel's count of a process's resident pages, in KiB.
+fn resident(job: &Process) -> String {
+    let rollup = std::fs::read_to_string(format!("/proc/{}/smaps_rollup", job.pid())).unwrap();
+    rollup.lines().find(|line| line.starts_with("Rss:")).unwrap().to_owned()
+}
+
+#[test]
+fn variables_are_ranked_by_what_they_keep_and_no_page_is_brought_in() {
+    let lab = Lab::new();
+    let job = lab.ready(&mut lab.python("torch", "piled_up.py", ""));
+    let (before, snapshot) = (resident(&job), take(&lab, &job));
+    assert_eq!(resident(&job), before);
+    assert_eq!(snapshot["variables"][0]["path"], "__main__.trainer.outputs");
+    for (path, expected) in [
+        ("__main__.trainer.outputs", 96 * MIB),
+        ("__main__.trainer.cache", 64 * MIB),
+        ("__main__.corners", 40 * MIB),
+        ("total", 24 * MIB),
+        ("__main__.names", 400_000 * 72),
+        ("batches", 16 * MIB),
+    ] {
+        assert!((bytes(&snapshot, path) - expected).abs() < expected / 10, "{path}: {snapshot:#}");
+    }
+    let text = snapshot.to_string();
+    assert!(!text.contains("untouched") && !text.contains("patient"), "{snapshot:#}");
+
+    let [main, worker] = [0, 1].map(|index| &snapshot["processes"][index]);
+    assert_eq!([&main["role"], &worker["role"]], ["main", "worker 0"]);
+    assert!((16 * MIB..64 * MIB).contains(&worker["host_bytes"].as_i64().unwrap()), "{worker}");
+    assert_eq!(
+        text.matches("trainer.outputs").count(),
+        1,
+        "a fork's inherited variables are not listed again"
+    );
+
+    let text = lab.finish(&mut lab.leakline(&format!("snapshot {}", job.pid()))).succeeded().stdout;
+    assert!(
+        text.contains("96 MiB  __main__.trainer.outputs (list, 96 items), in main")
+            && text.contains("live heap"),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_program_without_python_has_only_its_kinds_of_memory() {
+    let lab = Lab::new();
+    let snapshot = take(&lab, &lab.trainer("leak"));
+    assert!(
+        snapshot["variables"] == Value::Array(Vec::new())
+            && snapshot["notes"][0].as_str().unwrap().contains("does not run Python")
+    );
+    assert!(
+        snapshot["processes"][0]["host_bytes"] == snapshot["host_bytes"]
+            && snapshot["host_bytes"].as_i64() > Some(0)
+    );
+    lab.finish(&mut lab.leakline("snapshot 4194999")).said(2, &["no process 4194999", "pgrep"]);
+}
