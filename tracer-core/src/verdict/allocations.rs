@@ -74,6 +74,21 @@ impl<'a> Judge<'a> {
             .then_some(Shape::Filled { bytes, rest })
     }
 
+    /// What a site does, if the last boundary only caught it in the middle of a step. No later level can show
+    /// that, so it must take and give back as much in most epochs, and have been caught at it before.
+    fn but_for_last_step(&self, group: &Group<'_>, levels: &[f64]) -> Option<Shape> {
+        let (&last, earlier) = levels.split_last()?;
+        let &before = earlier.last()?;
+        let key = (Kind::Clue(Pool::AtPeak), group.site);
+        let at_peak = self.groups.binary_search_by_key(&key, |other| (other.kind, other.site)).ok()?;
+        let taken = self.levels(&[&self.groups[at_peak]]);
+        let given_back = (taken.windows(2).zip(earlier.windows(2)))
+            .map(|(taken, level)| taken[1] - taken[0] - (level[1] - level[0]).max(0.0));
+        let most = trend::median(given_back.collect()).min(10.0 * trend::largest_drop(earlier));
+        let shape = trend::classify(&[earlier, &[before.min(last)]].concat());
+        (last - before <= most && matches!(shape, Shape::Flat | Shape::Filled { .. })).then_some(shape)
+    }
+
     /// Whether a site's rise in its last `rest` epochs, though too noisy to be firm, is most of one that RAM goes on making.
     fn may_still_grow(&self, group: &Group<'_>, levels: &[f64], rest: usize) -> bool {
         let rise = |levels: &[f64]| levels[levels.len() - 1] - levels[levels.len() - 1 - rest];
@@ -95,7 +110,12 @@ impl<'a> Judge<'a> {
             if let Shape::Growing(growth) = trend::classify(&falling) {
                 draining += growth.slope.rate;
             }
-            let shape = trend::classify(&levels);
+            let shape = match trend::classify(&levels) {
+                shape @ Shape::Unsettled { slowing: false, .. } if memory == Memory::Host => {
+                    self.but_for_last_step(group, &levels).unwrap_or(shape)
+                }
+                shape => shape,
+            };
             let is_rising = matches!(shape, Shape::Growing(_) | Shape::Unsettled { .. });
             let corrected =
                 self.but_for_luck(group, &levels).filter(|_| is_rising && group.site != Site::Older);

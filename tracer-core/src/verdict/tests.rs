@@ -441,6 +441,31 @@ fn blocks_in_flight_after_warm_up_are_no_doubt_but_two_steps_are() {
     }
 }
 
+/// The site also takes `turnover` MiB within each epoch, and gives it back.
+fn churning(live: &[i64], resident: &[i64], turnover: i64) -> Trace {
+    let mut trace = Trace::new();
+    for (index, (&live, &resident)) in (1..).zip(live.iter().zip(resident)) {
+        let mut span = trace.next(1.0, live, resident);
+        let amount = Amount { bytes: (turnover + live.max(0)) * MIB, ..Amount::default() };
+        span.deltas.push(Delta { pool: Pool::AtPeak, amount, ..span.deltas[0] });
+        let epoch = Epoch { index, clock: Clock::Output, seconds: 1.0, span, ..Epoch::default() };
+        trace.timeline.apply(&Update::Epoch(epoch));
+    }
+    trace
+}
+
+#[test]
+fn a_rise_at_the_last_boundary_is_in_flight_only_at_a_site_that_turns_as_much_over() {
+    let (caught, level) = ([18, -1, 1, -1, 0, 0, 7], [30, 0, 0, 0, 0, 0, 0]);
+    churning(&caught, &level, 10).check(Verdict::Bounded);
+    churning(&caught, &level, 5).check(Verdict::Inconclusive);
+    churning(&caught, &caught, 10).check(Verdict::Inconclusive);
+    let (never_caught_before, rising_already) = ([18, 0, 0, 0, 0, 0, 7], [18, -1, 1, -1, 0, 7, 7]);
+    churning(&never_caught_before, &level, 10).check(Verdict::Inconclusive);
+    churning(&rising_already, &level, 10).check(Verdict::Inconclusive);
+    churning(&[6, 7, -1, 8, 7, 6, 7], &level, 40).check(Verdict::Leak);
+}
+
 #[test]
 fn the_largest_harmful_cause_gives_the_verdict() {
     let mut trace = Trace::new();
