@@ -6,6 +6,8 @@
 /// Fewer frees than this are chance, and counts within this of each other are the same.
 const MIN_BLOCKS: f64 = 2.0;
 const TOLERANCE: f64 = 0.25;
+/// Where no sites match the frees, one that keeps up to this many times as much may still be the cache.
+const MISCOUNT: f64 = 2.0;
 /// With this many frees, sites that keep no more between them are cleared.
 const FIRM_BLOCKS: f64 = 8.0;
 
@@ -30,7 +32,7 @@ pub(super) fn roles(kept: &[f64], freed: f64) -> Vec<Role> {
     // Each of these sets of sites could be the caches.
     let sets: Vec<usize> = (1..1 << kept.len()).filter(|&set| fits(set) && is_least(set)).collect();
     let role = |site: usize| match sets.iter().filter(|&&set| has(set, site)).count() {
-        0 if sets.is_empty() && kept[site] <= freed => Role::Either,
+        0 if sets.is_empty() && kept[site] <= MISCOUNT * freed => Role::Either,
         0 => Role::Adds,
         count if count == sets.len() && freed >= FIRM_BLOCKS => Role::Replaces,
         _ => Role::Either,
@@ -56,6 +58,7 @@ mod tests {
     fn where_numbers_cannot_tell_no_site_is_cleared_or_convicted() {
         assert_eq!(roles(&[64.0, 62.0], 63.0), [Either, Either]);
         assert_eq!(roles(&[4.0], 3.0), [Either]);
+        assert_eq!(roles(&[11.0, 11.0], 7.0), [Either, Either]);
         assert_eq!(roles(&[300.0, 20.0], 100.0), [Adds, Either]);
     }
 

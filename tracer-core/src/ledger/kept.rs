@@ -9,7 +9,7 @@ use std::ops::Range;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::specimens::Live;
-use super::turnover::{Balance, Counts, Turnover};
+use super::turnover::{Balance, Stayed, Turnover};
 use crate::model::{Amount, Delta, Pid, Pool, SizeClass, StackId};
 
 /// Blocks within a window, and those that are remembered after it: in all, and of one stack and class.
@@ -76,6 +76,8 @@ pub(super) struct Keepers {
     habits: FxHashMap<StackId, Habit>,
     /// When the window that is open began.
     opened: Option<u32>,
+    /// When it last saw a call.
+    active: u32,
     turnover: Turnover,
     /// The sum of the clues of finished epochs.
     published: BTreeMap<(StackId, SizeClass), Amount>,
@@ -98,28 +100,36 @@ impl Keepers {
         self.opened = Some(now);
     }
 
+    fn step(&mut self, now: u32) {
+        if self.opened.is_some() {
+            self.active = now;
+            self.turnover.step(now);
+        }
+    }
+
     /// A block has been freed that stands for `blocks`, and whose birth is known if it was seen.
     pub(super) fn release(&mut self, size: u64, blocks: f64, born: Option<u32>, now: u32) {
+        self.step(now);
         if self.opened.is_some_and(|opened| born.is_none_or(|born| born < opened)) {
             self.turnover.note(SizeClass::of_block(size), blocks, now);
         }
     }
 
-    /// The blocks that have stayed from the open window's first three quarters, and the start of its last three.
-    fn stayed(&self, now: u32) -> (Counts, u32) {
-        let (mut stayed, opened) = (Counts::new(), self.opened.unwrap_or(now));
-        let quarter = now.saturating_sub(opened) / 4;
-        let is_early =
-            |kept: &&Kept| kept.unwatched.is_none() && (opened..now - quarter).contains(&kept.born);
-        for kept in self.blocks.values().filter(is_early) {
-            *stayed.entry(SizeClass::of_block(kept.size)).or_default() += kept.weight;
-        }
-        (stayed, opened + quarter)
+    fn stayed(&self, now: u32) -> impl Iterator<Item = Stayed> {
+        let is_new =
+            |kept: &&Kept| kept.unwatched.is_none() && self.opened.is_some_and(|opened| kept.born >= opened);
+        self.blocks.values().filter(is_new).map(move |kept| Stayed {
+            class: SizeClass::of_block(kept.size),
+            stack: kept.stack,
+            born: kept.born,
+            weight: kept.weight,
+            is_believed: self.is_believed(kept, now),
+        })
     }
 
     /// For each class in which that matters: the share of the windows' evidence that only replaces older blocks.
     fn replacing(&self, now: u32) -> BTreeMap<SizeClass, f64> {
-        let ((stayed, since), mut kept) = (self.stayed(now), Counts::new());
+        let mut kept = BTreeMap::<SizeClass, f64>::new();
         for (block, weight) in self.evidence(now).filter(|(block, _)| block.source != Source::Ledger) {
             *kept.entry(SizeClass::of_block(block.size)).or_default() += weight;
         }
@@ -127,12 +137,11 @@ impl Keepers {
             let kept = *kept.get(&class)?;
             Some((class, balance.among(kept) / kept)).filter(|&(_, share)| share >= LEAST_TURNOVER)
         };
-        self.turnover.balances(&stayed, since).into_iter().filter_map(share).collect()
+        self.turnover.balances(self.stayed(now)).into_iter().filter_map(share).collect()
     }
 
     pub(super) fn close(&mut self, now: u32) {
-        let (stayed, since) = self.stayed(now);
-        self.turnover.close(&stayed, since);
+        self.turnover = self.turnover.closed(self.stayed(now));
         let mut blocks = std::mem::take(&mut self.blocks);
         blocks.retain(|_, kept| kept.source == Source::Mapping || self.is_believed(kept, now));
         let watched = blocks.values_mut().filter(|kept| kept.source == Source::Window);
@@ -167,11 +176,14 @@ impl Keepers {
         let is_open = kept.source == Source::Window && kept.unwatched.is_none();
         let window = self.opened.filter(|_| is_open).map_or(0, |opened| now.saturating_sub(opened));
         let life = self.habits.get(&kept.stack).map_or(0, |habit| habit.longest_life);
-        kept.stack != StackId::UNKNOWN && watched >= (window / 4).max(life.saturating_mul(2))
+        // A block does not outlive the others of its stack while the job stands still.
+        let outlasted = if is_open { self.active.saturating_sub(kept.born) } else { watched };
+        kept.stack != StackId::UNKNOWN && watched >= window / 4 && outlasted >= life.saturating_mul(2)
     }
 
     /// Enters a block, in place of any that had its address. False if there is no room.
     pub(super) fn enter(&mut self, address: u64, kept: Kept) -> bool {
+        self.step(kept.born);
         self.end(address..address.saturating_add(kept.size.max(1)), kept.born);
         let has_room = self.blocks.len() < MAX_WATCHED;
         if has_room && (self.opened.is_some() || kept.source == Source::Mapping) {
@@ -361,6 +373,7 @@ mod tests {
 
     const LEAK: StackId = StackId(2);
     const CHURN: StackId = StackId(3);
+    const CACHE: StackId = StackId(4);
 
     fn block(stack: StackId, born: u32) -> Kept {
         Kept { size: 4096, stack, born, unwatched: None, weight: 1.0, source: Source::Window }
@@ -421,9 +434,42 @@ mod tests {
             keepers.close(799);
             assert_eq!(
                 [CHURN, LEAK, StackId::OLDER].map(|stack| kept(&keepers, stack)),
-                [76, 76 * leaked, 75]
+                [76, 76 * leaked, 76]
             );
             assert_eq!(keepers.found(SizeClass::of_block(4096), 0, 799).0 > 0, found);
+        }
+    }
+
+    /// Twenty steps of 8 ms, with `stall` ms lost before one of them or after the last. Each leaks a block, renews
+    /// sixteen that are in flight, and perhaps replaces an entry of a cache.
+    fn stalled(has_cache: bool, before: u32, stall: u32) -> Keepers {
+        let mut keepers = Keepers::default();
+        keepers.open(0);
+        for step in 0..20 {
+            let time = 8 * step + if step >= before { stall } else { 0 };
+            let flight = (0..16).map(|place| (place, CHURN));
+            for (place, stack) in flight.chain(has_cache.then_some((100 + step, CACHE))) {
+                let address = u64::from(place) << 13;
+                keepers.release(4096, 1.0, keepers.at(address).map(|kept| kept.born), time);
+                keepers.enter(address, block(stack, time));
+            }
+            keepers.enter(u64::from(200 + step) << 13, block(LEAK, time));
+        }
+        keepers.close(160 + stall);
+        keepers
+    }
+
+    #[test]
+    fn late_probes_and_stalls_neither_hide_a_cache_nor_make_one_up() {
+        for (before, stall) in (0..=20).flat_map(|before| [0, 60, 120, 300].map(|stall| (before, stall))) {
+            for has_cache in [false, true] {
+                let keepers = stalled(has_cache, before, stall);
+                let [leak, cache, churn, older] =
+                    [LEAK, CACHE, CHURN, StackId::OLDER].map(|stack| kept(&keepers, stack));
+                let case = format!("{stall} ms before step {before}: {leak}, {cache}, {churn} and {older}");
+                assert!(leak >= 5 && churn == 0 && (older - cache).abs() <= 1, "{case}");
+                assert_eq!(cache, if has_cache { leak } else { 0 }, "{case}");
+            }
         }
     }
 

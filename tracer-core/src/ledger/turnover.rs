@@ -1,16 +1,18 @@
 //! Counts the blocks that were allocated before a window and freed within it.
 //!
 //! To a short window a full cache looks like a leak: all its new entries stay. But as many old ones go.
+//! Blocks in flight would spoil that, so what stays of a window's first three quarters is weighed
+//! against what goes in its last three. The quarters are of the job's calls, not of the time: probes
+//! come late, and jobs stall.
 
 use std::collections::BTreeMap;
 
-use crate::model::SizeClass;
+use crate::model::{SizeClass, StackId};
 
-/// The times of a window's frees are told apart this finely, in milliseconds. That also bounds their number.
+/// The times of a window's calls are told apart this finely, in milliseconds. That also bounds their number.
 const GRAIN_MS: u32 = 8;
-
-/// Blocks by class.
-pub(super) type Counts = BTreeMap<SizeClass, f64>;
+/// The share of the calls that is left out at either end.
+const EDGE: f64 = 0.25;
 
 /// What became of the blocks that windows saw stay.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -28,38 +30,93 @@ impl Balance {
     }
 }
 
+/// A block of the open window that has not been freed.
+pub(super) struct Stayed {
+    pub(super) class: SizeClass,
+    pub(super) stack: StackId,
+    pub(super) born: u32,
+    /// The blocks that it stands for.
+    pub(super) weight: f64,
+    pub(super) is_believed: bool,
+}
+
+/// Blocks of the open window.
+#[derive(Default)]
+struct Sums {
+    /// Those that have stayed from before its last edge.
+    early: f64,
+    believed: f64,
+    /// Older ones that went after its first edge.
+    freed: f64,
+}
+
 #[derive(Default)]
 pub(super) struct Turnover {
-    /// In the window that is open, by time and class.
+    /// In the window that is open: for each time at which there were calls, how many came before it and by its end.
+    calls: BTreeMap<u32, [f64; 2]>,
+    /// Its frees of older blocks, by time and class.
     freed: BTreeMap<(u32, SizeClass), f64>,
-    /// Over those that have closed.
+    /// Over the windows that have closed.
     closed: BTreeMap<SizeClass, Balance>,
 }
 
 impl Turnover {
+    fn total(&self) -> f64 {
+        self.calls.last_key_value().map_or(0.0, |(_, &[_, end])| end)
+    }
+
+    /// The job has allocated or freed a block.
+    pub(super) fn step(&mut self, now: u32) {
+        let total = self.total();
+        self.calls.entry(now / GRAIN_MS).or_insert([total; 2])[1] += 1.0;
+    }
+
     pub(super) fn note(&mut self, class: SizeClass, blocks: f64, now: u32) {
         *self.freed.entry((now / GRAIN_MS, class)).or_default() += blocks;
     }
 
-    /// The balances so far, given the blocks that have stayed in the open window and the time from
-    /// which its frees count. Earlier ones are of blocks that were in flight.
-    pub(super) fn balances(&self, stayed: &Counts, since: u32) -> BTreeMap<SizeClass, Balance> {
-        let (mut balances, mut freed) = (self.closed.clone(), Counts::new());
-        for (&(_, class), blocks) in self.freed.range((since.div_ceil(GRAIN_MS), SizeClass::NONE)..) {
-            *freed.entry(class).or_default() += blocks;
+    /// The part of a time's calls that are among the first `share` of the window's.
+    fn within(&self, grain: u32, share: f64) -> f64 {
+        let part =
+            |&[start, end]: &[f64; 2]| ((share * self.total() - start) / (end - start)).clamp(0.0, 1.0);
+        self.calls.get(&grain).map_or(0.0, part)
+    }
+
+    /// The balances so far.
+    pub(super) fn balances(&self, stayed: impl Iterator<Item = Stayed>) -> BTreeMap<SizeClass, Balance> {
+        let mut stacks = BTreeMap::<(SizeClass, StackId), Sums>::new();
+        for Stayed { class, stack, born, weight, is_believed } in stayed {
+            let sums = stacks.entry((class, stack)).or_default();
+            sums.early += weight * self.within(born / GRAIN_MS, 1.0 - EDGE);
+            sums.believed += if is_believed { weight } else { 0.0 };
         }
-        for (&class, &stayed) in stayed {
-            let replacing = freed.get(&class).map_or(0.0, |freed| freed.min(stayed));
+        let mut classes = BTreeMap::<SizeClass, Sums>::new();
+        for (&(grain, class), blocks) in &self.freed {
+            classes.entry(class).or_default().freed += blocks * (1.0 - self.within(grain, EDGE));
+        }
+        for ((class, _), Sums { early, believed, .. }) in stacks {
+            let sums = classes.entry(class).or_default();
+            if believed > 0.0 {
+                (sums.early, sums.believed) = (sums.early + early, sums.believed + believed);
+            } else {
+                // These are in flight for long, and so were some of those that went.
+                sums.freed -= early;
+            }
+        }
+        let mut balances = self.closed.clone();
+        for (class, Sums { early, believed, freed }) in
+            classes.into_iter().filter(|(_, sums)| sums.believed > 0.0)
+        {
+            let replacing = believed * (freed / early.max((1.0 - EDGE) * believed)).clamp(0.0, 1.0);
             let balance = balances.entry(class).or_default();
-            *balance = Balance {
-                replacing: balance.replacing + replacing,
-                added: balance.added + stayed - replacing,
-            };
+            balance.replacing += replacing;
+            balance.added += believed - replacing;
         }
         balances
     }
 
-    pub(super) fn close(&mut self, stayed: &Counts, since: u32) {
-        *self = Self { closed: self.balances(stayed, since), freed: BTreeMap::new() };
+    /// What follows a window that has closed.
+    pub(super) fn closed(&self, stayed: impl Iterator<Item = Stayed>) -> Self {
+        Self { closed: self.balances(stayed), ..Self::default() }
     }
 }
