@@ -90,6 +90,10 @@ impl Group<'_> {
         self.parts.iter().map(|part| part.history)
     }
 
+    pub(crate) fn is_sampled(&self) -> bool {
+        self.histories().any(|history| history.sampled)
+    }
+
     /// Its growth at some points.
     pub(crate) fn gain(&self, points: &Range<usize>) -> f64 {
         self.histories().map(|history| history.change(points).growth() as f64).sum()

@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use super::cause_names;
+
 /// What bounds a job's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -59,16 +61,16 @@ impl Causes {
     /// All but the mapped files, which the kernel can drop; each as people call it.
     pub fn named(&self) -> [(&'static str, u64); 10] {
         [
-            ("live heap", self.live_heap),
-            ("heap holes", self.allocator_slack),
-            ("another allocator's heap", self.opaque_heap),
-            ("Python objects", self.python_objects),
-            ("mappings", self.mappings),
-            ("shared memory", self.shared),
-            ("thread stacks", self.thread_stacks),
-            ("copy-on-write", self.copy_on_write),
-            ("swap", self.swap),
-            ("unclassified", self.unclassified),
+            (cause_names::LIVE_HEAP, self.live_heap),
+            (cause_names::HOLES, self.allocator_slack),
+            (cause_names::OPAQUE_HEAP, self.opaque_heap),
+            (cause_names::PYTHON_OBJECTS, self.python_objects),
+            (cause_names::MAPPINGS, self.mappings),
+            (cause_names::SHARED, self.shared),
+            (cause_names::THREAD_STACKS, self.thread_stacks),
+            (cause_names::COPY_ON_WRITE, self.copy_on_write),
+            (cause_names::SWAP, self.swap),
+            (cause_names::UNCLASSIFIED, self.unclassified),
         ]
     }
 

@@ -1,5 +1,6 @@
 //! The vocabulary of a trace: frames, deltas and the updates that carry them.
 
+pub(crate) mod cause_names;
 mod deltas;
 mod devices;
 mod footprint;

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::boundaries::Boundaries;
-use crate::model::{Causes, Pool};
+use crate::model::{Causes, Pool, cause_names};
 use crate::trend::{self, Estimator};
 
 /// Bytes per epoch, by cause. The other fields sum to `growth`.
@@ -110,17 +110,17 @@ impl Breakdown {
     /// Each cause, in words.
     pub fn causes(&self) -> [(&'static str, i64); 11] {
         [
-            ("live heap", self.live_heap),
-            ("heap holes", self.allocator_slack),
-            ("another allocator's heap", self.opaque_heap),
-            ("Python objects", self.python_objects),
-            ("mappings", self.mappings),
-            ("shared memory", self.shared),
-            ("thread stacks", self.thread_stacks),
-            ("copy-on-write", self.copy_on_write),
-            ("mapped files", self.mapped_files),
-            ("swap", self.swap),
-            ("page cache", self.page_cache),
+            (cause_names::LIVE_HEAP, self.live_heap),
+            (cause_names::HOLES, self.allocator_slack),
+            (cause_names::OPAQUE_HEAP, self.opaque_heap),
+            (cause_names::PYTHON_OBJECTS, self.python_objects),
+            (cause_names::MAPPINGS, self.mappings),
+            (cause_names::SHARED, self.shared),
+            (cause_names::THREAD_STACKS, self.thread_stacks),
+            (cause_names::COPY_ON_WRITE, self.copy_on_write),
+            (cause_names::MAPPED_FILES, self.mapped_files),
+            (cause_names::SWAP, self.swap),
+            (cause_names::PAGE_CACHE, self.page_cache),
         ]
     }
 }

@@ -54,8 +54,7 @@ impl<'a> Judge<'a> {
     /// What a rising site does, if its rise may be the luck of the draw. Blocks that are replaced are sampled
     /// afresh, so their estimate drifts while the job's RAM stays level.
     fn but_for_luck(&self, group: &Group<'_>, levels: &[f64]) -> Option<Shape> {
-        let is_sampled =
-            group.kind == Kind::Allocated(Memory::Host) && group.histories().any(|history| history.sampled);
+        let is_sampled = group.kind == Kind::Allocated(Memory::Host) && group.is_sampled();
         let since = self.level_since.filter(|_| is_sampled)?;
         let (&[first, second, .., last], tail @ &[full, _, ..]) = (levels, levels.get(since..)?) else {
             return None;
@@ -98,6 +97,28 @@ impl<'a> Judge<'a> {
             && rise(levels) > rise(&self.host) / 2.0
     }
 
+    /// What a site does, and whether a rise of its was put down to chance.
+    fn shape_of(&self, group: &Group<'_>, memory: Memory, levels: &[f64]) -> (Shape, bool) {
+        let seen = match trend::classify(levels) {
+            shape @ Shape::Unsettled { slowing: false, .. } if memory == Memory::Host => {
+                self.but_for_last_step(group, levels).unwrap_or(shape)
+            }
+            shape => shape,
+        };
+        let is_rising = matches!(seen, Shape::Growing(_) | Shape::Unsettled { .. });
+        let lucky = is_rising.then(|| self.but_for_luck(group, levels)).flatten();
+        let unsettled = |bytes| Shape::Unsettled { bytes, slowing: false };
+        let shape = match lucky.unwrap_or(seen) {
+            Shape::Growing(growth) if !trend::outruns_wandering(levels) && self.may_wander(group) => {
+                return (unsettled(growth.total), growth.total >= MIN_GROWTH);
+            }
+            Shape::Growing(growth) if group.is_sampled() => Shape::Growing(trend::with_drift(growth, levels)),
+            Shape::Filled { bytes, rest } if self.may_still_grow(group, levels, rest) => unsettled(bytes),
+            shape => shape,
+        };
+        (shape, lucky.is_some())
+    }
+
     /// Judges the sites of one kind of memory.
     pub(super) fn weigh_allocations(&mut self, memory: Memory) {
         let mut groups: Vec<_> =
@@ -110,39 +131,17 @@ impl<'a> Judge<'a> {
             if let Shape::Growing(growth) = trend::classify(&falling) {
                 draining += growth.slope.rate;
             }
-            let shape = match trend::classify(&levels) {
-                shape @ Shape::Unsettled { slowing: false, .. } if memory == Memory::Host => {
-                    self.but_for_last_step(group, &levels).unwrap_or(shape)
-                }
-                shape => shape,
-            };
-            let is_rising = matches!(shape, Shape::Growing(_) | Shape::Unsettled { .. });
-            let corrected =
-                self.but_for_luck(group, &levels).filter(|_| is_rising && group.site != Site::Older);
-            has_wandered |= corrected.is_some();
-            match corrected.unwrap_or(shape) {
-                _ if group.site == Site::Older => {}
-                Shape::Flat => {}
-                Shape::Growing(growth) if !trend::outruns_wandering(&levels) && self.may_wander(group) => {
-                    has_wandered |= growth.total >= MIN_GROWTH;
-                    let shape = Shape::Unsettled { bytes: growth.total, slowing: false };
-                    settled.push(self.at_site(group, memory, &levels, shape));
-                }
-                Shape::Filled { bytes, rest } if self.may_still_grow(group, &levels, rest) => {
-                    settled.push(self.at_site(
-                        group,
-                        memory,
-                        &levels,
-                        Shape::Unsettled { bytes, slowing: false },
-                    ));
-                }
-                Shape::Growing(growth) if group.histories().any(|history| history.sampled) => {
-                    let shape = Shape::Growing(trend::with_drift(growth, &levels));
-                    growing.push(self.at_site(group, memory, &levels, shape));
-                }
-                shape @ Shape::Growing(_) => growing.push(self.at_site(group, memory, &levels, shape)),
-                shape => settled.push(self.at_site(group, memory, &levels, shape)),
+            if group.site == Site::Older {
+                continue;
             }
+            let (shape, wanders) = self.shape_of(group, memory, &levels);
+            has_wandered |= wanders;
+            let sites = match shape {
+                Shape::Flat => continue,
+                Shape::Growing(_) => &mut growing,
+                _ => &mut settled,
+            };
+            sites.push(self.at_site(group, memory, &levels, shape));
         }
         let idle: Vec<_> = growing.extract_if(.., |site| self.is_address_space_only(site)).collect();
         groups.retain(|group| !is_among(group, &idle));
