@@ -146,6 +146,7 @@ impl Pipeline {
         self.tensor_windows.open =
             Some(Window { pid, has_stacks, closes_ns, most_spent: self.tensor_windows.spent + stake });
         self.tensor_windows.settled_ns = now_ns;
+        tracing::debug!(credit, stake, has_stacks, "window on tensors opens");
         has_stacks.then(|| self.ledger.watch_tensors(pid));
         self.job.open_tensor_window(pid, has_stacks)
     }
@@ -155,7 +156,9 @@ impl Pipeline {
         search.watched_ns = now_ns;
         self.job.close_tensor_window(pid);
         self.ledger.settle_tensors(pid);
-        if has_stacks && (self.ledger.unwatch_tensors(pid) >= ENOUGH_TENSORS || search.tries == MAX_TRIES) {
+        let found = has_stacks.then(|| self.ledger.unwatch_tensors(pid));
+        tracing::debug!(found, "window on tensors closes");
+        if found.is_some_and(|found| found >= ENOUGH_TENSORS || search.tries == MAX_TRIES) {
             (search.named_gain, search.tries) = (self.ledger.tensor_gain(pid), 0);
         } else {
             search.tries += u32::from(has_stacks);

@@ -245,14 +245,15 @@ fn nvml_gives_the_capacity_and_a_forecast_of_its_own() {
 
 #[test]
 fn on_a_budget_tensors_are_followed_by_their_totals_and_named_in_windows() {
-    let flags = "--burst 0s --budget 10% --epochs 30";
-    let report = tensors("leak-busy", flags);
+    // A line takes two kept tensors, and the first windows see about one each. Sixty epochs pay for three.
+    let flags = |epochs| format!("--burst 0s --budget 10% --epochs {epochs}");
+    let report = tensors("leak-busy", &flags(60));
     report
         .verdict("leak")
         .site(0, "gpu_tensors.py", "outputs")
         .rate(0, 8 * MIB, 15)
         .notice("tensors_estimated", "windows");
-    tensors("busy", flags).flat().notice("tensors_estimated", "windows");
+    tensors("busy", &flags(30)).flat().notice("tensors_estimated", "windows");
 }
 
 fn tensorflow(words: &str, flags: &str) -> Report {
