@@ -112,6 +112,9 @@ impl<'a> Judge<'a> {
             Shape::Growing(growth) if !trend::outruns_wandering(levels) && self.may_wander(group) => {
                 return (unsettled(growth.total), growth.total >= MIN_GROWTH);
             }
+            Shape::Growing(growth) if !group.site.is_named() && self.may_be_in_flight(&[group], growth) => {
+                unsettled(growth.total)
+            }
             Shape::Growing(growth) if group.is_sampled() => Shape::Growing(trend::with_drift(growth, levels)),
             Shape::Filled { bytes, rest } if self.may_still_grow(group, levels, rest) => unsettled(bytes),
             shape => shape,
@@ -164,6 +167,7 @@ impl<'a> Judge<'a> {
         } else if let Some(growth) = net_growth
             && is_scattered(&settled, growth)
             && (!has_wandered || trend::outruns_wandering(&net))
+            && !self.may_be_in_flight(&groups, growth)
         {
             let sites = self.share_out(&groups, memory, &net, growth);
             settled.retain(|other| !other.group.is_some_and(|group| is_among(group, &sites)));

@@ -4,6 +4,7 @@
 //! must agree before the answer is confident.
 
 mod allocations;
+mod counts;
 mod devices;
 mod kinds;
 mod pages;

@@ -226,6 +226,63 @@ fn a_site_that_only_replaces_older_blocks_gets_no_share() {
     assert_eq!(sites(&[(2, 21), (100, 20), (older, 20)]), [(Some(0), true), (Some(1), true)]);
 }
 
+/// Takes each class's block size in KiB and its blocks at each epoch's end, and the MiB that RAM gains per epoch.
+/// No window has seen any of them kept.
+fn counted(classes: &[(i64, &[i64])], resident: i64) -> Trace {
+    let mut trace = Trace::new();
+    for index in 1..classes[0].1.len() {
+        let mut span = trace.next(1.0, 0, resident);
+        let first = span.deltas[0];
+        let change = |&(kib, levels): &(i64, &[i64])| {
+            let (size, blocks) = (kib << 10, levels[index] - levels[index - 1]);
+            let amount = Amount { bytes: blocks * size, blocks, replaced: 0 };
+            Delta { stack: StackId::UNKNOWN, class: SizeClass::of(size as u64), amount, ..first }
+        };
+        span.deltas = classes.iter().map(change).collect();
+        let epoch = Epoch { index: index as u64, clock: Clock::Output, span, ..Epoch::default() };
+        trace.timeline.apply(&Update::Epoch(epoch));
+    }
+    trace
+}
+
+#[test]
+fn a_count_that_rises_by_what_may_be_in_flight_is_no_leak_unless_ram_rises_too() {
+    let together: [(i64, &[i64]); 3] = [
+        (512, &[0, 1, 1, 1, 1, 0, 1, 0, 1, 1, 2]),
+        (1024, &[0, 0, 0, 1, 1, 0, 1, 0, 2, 1, 2]),
+        (2048, &[0, 0, 0, 1, 1, 2, 1, 2, 1, 1, 1]),
+    ];
+    counted(&together, 0).check(Verdict::Steady);
+    counted(&together, 1).check(Verdict::Leak);
+
+    let alone: [(i64, &[i64]); 1] = [(2048, &[0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3])];
+    counted(&alone, 0).check(Verdict::Inconclusive);
+    counted(&alone, 1).check(Verdict::Leak);
+}
+
+#[test]
+fn a_count_that_outgrows_what_is_in_flight_is_a_leak_while_it_still_fills_free_heap() {
+    let (leaking, busy) = ([0, 1, 2, 4, 4, 5, 7, 6, 8, 9, 10], [0, 9, 0, 4, 9, 0, 0, 9, 4, 0, 4]);
+    counted(&[(1024, &leaking), (4096, &busy)], 0).check(Verdict::Leak);
+}
+
+#[test]
+fn counts_of_a_level_job_are_no_leak_wherever_in_a_step_they_fall() {
+    let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[0; 32]);
+    let is_leak = |_: &u32| {
+        // Counting starts in the third epoch, at any point of a step.
+        let mut class = || {
+            let first = i64::from(random.next_u32() % 3);
+            let level = |epoch| if epoch < 3 { 0 } else { first + i64::from(random.next_u32() % 2) };
+            Vec::from_iter((0..=10).map(level))
+        };
+        let levels = [512, 1024, 2048].map(|kib| (kib, class()));
+        let classes = levels.each_ref().map(|(kib, levels)| (*kib, levels.as_slice()));
+        Report::of(&counted(&classes, 0).timeline).verdict == Verdict::Leak
+    };
+    assert_eq!((0..2000).filter(is_leak).count(), 0);
+}
+
 /// Takes the MiB that a GPU's cache has reserved, and that the driver has beside it, at each epoch's end.
 fn on_gpu(epochs: impl IntoIterator<Item = (u64, u64)>) -> Trace {
     let mut trace = Trace::new();
