@@ -102,7 +102,7 @@ impl<R: Read> Reader<R> {
 
 #[cfg(test)]
 mod tests {
-    use tracer_core::model::{self, Notice};
+    use tracer_model::{self as model, Notice};
 
     use super::*;
     use crate::convert::encode;

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use clap::ValueEnum;
-use tracer_core::diff::Diff;
-use tracer_core::gate::{self, Policy};
-use tracer_core::picture;
-use tracer_core::report::Report;
-use tracer_core::timeline::{Timeline, WarmUp};
+use tracer_analysis::diff::Diff;
+use tracer_analysis::gate::{self, Policy};
+use tracer_analysis::picture;
+use tracer_analysis::report::Report;
+use tracer_analysis::timeline::{Timeline, WarmUp};
 
 use crate::args::{Format, ListFormat, ReportArgs, ReportFormat};
 use crate::views::gate::Checked;

@@ -6,8 +6,8 @@ use anyhow::{Result, bail};
 use futures_util::future::select_all;
 use leakline_proto::address::Address;
 use tokio::time::{Instant, sleep_until};
-use tracer_core::model::Ending;
-use tracer_core::report::{Part, Report};
+use tracer_analysis::report::{Part, Report};
+use tracer_model::Ending;
 
 use crate::FAILED;
 use crate::args::Format;
@@ -19,7 +19,7 @@ use crate::views;
 /// How long a node that is cut off is waited for, once all the others have ended.
 const STRAGGLER: Duration = Duration::from_secs(30);
 /// A node with only intervals gets this many, though the others are done: twice what a verdict needs.
-const MIN_INTERVALS: u64 = 2 * tracer_core::trend::MIN_EPOCHS as u64;
+const MIN_INTERVALS: u64 = 2 * tracer_analysis::trend::MIN_EPOCHS as u64;
 
 /// A machine, as files and progress name it.
 pub(crate) struct Node {

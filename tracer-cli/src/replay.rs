@@ -7,8 +7,8 @@ use std::path::Path;
 use anyhow::{Result, anyhow, bail, ensure};
 use leakline_proto::convert;
 use leakline_proto::recording::{ReadError, Reader};
-use tracer_core::model::Update;
-use tracer_core::timeline::Timeline;
+use tracer_analysis::timeline::Timeline;
+use tracer_model::Update;
 
 use crate::terminal::say;
 
@@ -65,7 +65,7 @@ fn read(path: &Path, mut each: impl FnMut(&Update, &Timeline)) -> Result<(Timeli
 mod tests {
     use std::io::Write;
 
-    use tracer_core::report::Report;
+    use tracer_analysis::report::Report;
 
     use super::*;
     use crate::args::Format;

@@ -11,7 +11,7 @@ use std::{env, io};
 use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, SealFlags, StatVfsMountFlags};
 use tracer_common::ring;
-use tracer_core::blame::SAMPLER_PREFIX;
+use tracer_model::blame::SAMPLER_PREFIX;
 
 use crate::sudo::Environment;
 

@@ -6,10 +6,10 @@ use anyhow::{Context, Result};
 use leakline_proto::convert;
 use leakline_proto::v1::{self, start_trace_request::Clock};
 use tokio::sync::mpsc;
-use tracer_core::model::{Ending, Update};
-use tracer_core::report::Report;
-use tracer_core::suspect::Suspects;
-use tracer_core::timeline::Timeline;
+use tracer_analysis::report::Report;
+use tracer_analysis::suspect::Suspects;
+use tracer_analysis::timeline::Timeline;
+use tracer_model::{Ending, Update};
 
 use crate::args::{ClockArgs, DaemonArgs, Format, OutputArgs, TraceArgs};
 use crate::daemon::{Daemon, refused};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail};
 use clap::{CommandFactory, Parser};
 use toml::{Table, Value};
-use tracer_core::units::nearest;
+use tracer_model::units::nearest;
 
 use crate::args::{CheckArgs, GateArgs, TraceArgs};
 use crate::files;

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use tokio::time::Instant;
-use tracer_core::model::Pid;
 use tracer_host::limits::Limits;
 use tracer_host::process::Handle;
+use tracer_model::Pid;
 
 /// A job that outlives the daemon by this long is left to it.
 const LONGEST: Duration = Duration::from_secs(60);

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 use signal_hook::low_level::signal_name;
-use tracer_core::model::{Headroom, Pid};
 use tracer_host::limits::Limits;
 use tracer_host::process::{Handle, Tree, stat};
+use tracer_model::{Headroom, Pid};
 
 use crate::args::{AlarmArgs, DaemonArgs};
 use crate::terminal::say;

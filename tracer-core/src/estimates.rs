@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::ledger::merge;
-use crate::model::{Amount, Census, Delta, Pid, Pool, SizeClass, StackId, Tallies};
+use tracer_model::{Amount, Census, Delta, Pid, Pool, SizeClass, StackId, Tallies, merge};
 
 /// A class's change is held back until it is this large, which keeps a recording small.
 const MIN_CHANGE: u64 = 32 << 10;
@@ -74,7 +73,7 @@ impl Estimates {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Tally;
+    use tracer_model::Tally;
 
     #[test]
     fn an_epoch_repeats_its_ticks_and_an_ended_process_leaves_nothing() {

@@ -3,9 +3,9 @@
 use std::sync::LazyLock;
 
 use regex::bytes::Regex;
+use tracer_model::{Pid, Step};
 
 use crate::matcher::OWN_PREFIX;
-use crate::model::{Pid, Step};
 
 const MAX_COUNTERS: usize = 64;
 /// Letters before a counter that tell it from others, as `Validation` does.

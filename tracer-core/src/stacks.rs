@@ -4,8 +4,7 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-
-use crate::model::StackId;
+use tracer_model::StackId;
 
 /// Distinct call paths, made of steps of type `T`.
 pub struct StackTable<T> {

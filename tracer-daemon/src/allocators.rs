@@ -1,7 +1,7 @@
 //! The table of the heap's functions to probe.
 
 use tracer_common::event::Call;
-use tracer_core::blame::short_name;
+use tracer_model::blame::short_name;
 
 use crate::elf::{Module, debug, entry};
 use crate::kernel::uprobes::Probe;

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use rustc_hash::FxHashMap;
-use tracer_core::blame::{SAMPLER_PREFIX, file_name};
-use tracer_core::model::Pid;
 use tracer_host::process::proc_path;
+use tracer_model::Pid;
+use tracer_model::blame::{SAMPLER_PREFIX, file_name};
 
 use crate::allocators::{self, Heap};
 use crate::cpython::Interpreter;

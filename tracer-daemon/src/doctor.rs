@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use leakline_proto::v1::Check;
 use tracer_common::config::Settings;
 use tracer_common::event::{Call, Kind};
-use tracer_core::model::{Pid, StackEnd};
+use tracer_model::{Pid, StackEnd};
 
 use crate::allocators;
 use crate::code::{CodeMap, Libraries};

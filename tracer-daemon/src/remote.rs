@@ -4,8 +4,8 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use tracer_common::capture::Memory;
-use tracer_core::model::Pid;
 use tracer_host::process::proc_path;
+use tracer_model::Pid;
 
 const MAX_TEXT_BYTES: usize = 256;
 

@@ -12,9 +12,9 @@ use procfs::process::Process;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::process::{Gid, getegid, geteuid, getgroups};
 use rustix::thread::set_thread_groups;
-use tracer_core::model::Pid;
 use tracer_host::account::Account;
 use tracer_host::process::{living, proc_path, status};
+use tracer_model::Pid;
 
 /// A user, as far as file permissions go.
 #[derive(Clone, Debug)]

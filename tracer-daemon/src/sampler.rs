@@ -11,7 +11,7 @@ use rustix::fs::{Mode, OFlags, SealFlags};
 use tracer_common::event::Event;
 use tracer_common::ring::{self, Header, PYTHONS, Ring, wish};
 use tracer_common::sampling::NEVER;
-use tracer_core::model::Pid;
+use tracer_model::Pid;
 use zerocopy::IntoBytes;
 
 use crate::cpython::Layout;

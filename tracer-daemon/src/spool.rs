@@ -11,8 +11,8 @@ use leakline_proto::recording::{self, ReadError, Reader};
 use leakline_proto::v1::update::Kind;
 use leakline_proto::{convert, v1};
 use tokio::sync::watch;
-use tracer_core::model::Update;
-use tracer_core::timeline::Timeline;
+use tracer_analysis::timeline::Timeline;
+use tracer_model::Update;
 
 /// The deltas that the daemon itself judges a trace by: about 10 MiB, or hours of one-second epochs.
 const MAX_DELTAS: usize = 200_000;
@@ -180,7 +180,7 @@ impl Reading {
 
 #[cfg(test)]
 mod tests {
-    use tracer_core::model::{Ending, Snapshot};
+    use tracer_model::{Ending, Snapshot};
 
     use super::*;
 

@@ -5,8 +5,8 @@ use std::io::Read;
 use std::ops::Range;
 
 use procfs::process::{MMPermissions, MMapPath, MemoryMap, Stat, StatFlags};
-use tracer_core::model::{Pid, Pool};
 use tracer_host::process::{self, Handle, is_zombie, living, proc_path};
+use tracer_model::{Pid, Pool};
 
 use crate::error::Refusal;
 use crate::rights::User;

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use tracer_core::model::Pid;
-use tracer_core::units::bytes;
 use tracer_host::limits::Limits;
+use tracer_model::Pid;
+use tracer_model::units::bytes;
 
 use crate::error::Refusal;
 

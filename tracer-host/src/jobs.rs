@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use procfs::process::Process;
 use serde::Serialize;
-use tracer_core::blame::file_name;
-use tracer_core::model::Pid;
+use tracer_model::Pid;
+use tracer_model::blame::file_name;
 
 use crate::process::{Resident, Tree, is_fork, proportional_bytes, stat};
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use procfs::process::Process;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
-use tracer_core::model::{Headroom, Limit, Pid};
+use tracer_model::{Headroom, Limit, Pid};
 
 use crate::figures::Figures;
 

@@ -7,7 +7,7 @@ use procfs::FromBufRead;
 use procfs::process::{Process, Stat, StatFlags, Status};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
-use tracer_core::model::Pid;
+use tracer_model::Pid;
 
 use crate::figures::Figures;
 

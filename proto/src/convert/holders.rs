@@ -1,6 +1,6 @@
 //! Translates holders and snapshots.
 
-use tracer_core::model as core;
+use tracer_model as core;
 
 use crate::v1::{self, search::Outcome};
 

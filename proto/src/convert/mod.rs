@@ -1,7 +1,7 @@
 //! Translates updates between the wire and the core's model, and rejects impossible ones.
 
-use tracer_core::model as core;
-use tracer_core::model::{Amount, FrameId, SizeClass, StackId};
+use tracer_model as core;
+use tracer_model::{Amount, FrameId, SizeClass, StackId};
 
 use crate::v1::{self, update::Kind};
 

@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use tracer_core::gate::Rate;
-use tracer_core::timeline::WarmUp;
+use tracer_analysis::gate::Rate;
+use tracer_analysis::timeline::WarmUp;
 
 use super::TraceArgs;
 use super::values::{rate, size, warm_up};

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use tracer_core::growth::Measure;
-use tracer_core::timeline::WarmUp;
+use tracer_analysis::growth::Measure;
+use tracer_analysis::timeline::WarmUp;
 
 use super::ListFormat;
 use super::values::{epochs, warm_up};

@@ -4,10 +4,10 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use rustix::process::Signal;
+use tracer_analysis::gate::Rate;
+use tracer_analysis::timeline::WarmUp;
 use tracer_core::budget::Allowance;
-use tracer_core::gate::Rate;
 use tracer_core::matcher::Pattern;
-use tracer_core::timeline::WarmUp;
 
 fn percent(text: &str) -> Option<f64> {
     Some(text.trim().strip_suffix('%')?.trim().parse::<f64>().ok()? / 100.0)

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use leakline_proto::recording::{ReadError, Reader};
-use tracer_core::gate::{self, Limits, Outcome, Policy};
-use tracer_core::model::Ending;
-use tracer_core::report::Report;
-use tracer_core::timeline::Timeline;
+use tracer_analysis::gate::{self, Limits, Outcome, Policy};
+use tracer_analysis::report::Report;
+use tracer_analysis::timeline::Timeline;
+use tracer_model::Ending;
 
 use super::run::{self, Job};
 use crate::args::{CheckArgs, DaemonArgs, GateArgs};

@@ -1,8 +1,8 @@
 //! `leakline diff`.
 
 use anyhow::{Context, Result, ensure};
-use tracer_core::diff::Diff;
-use tracer_core::report::Report;
+use tracer_analysis::diff::Diff;
+use tracer_analysis::report::Report;
 
 use crate::args::DiffArgs;
 use crate::replay::replay;

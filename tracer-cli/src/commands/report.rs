@@ -3,10 +3,10 @@
 use std::io::{IsTerminal, Write};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use tracer_core::picture;
-use tracer_core::report::{Part, Report};
-use tracer_core::suspect::Suspects;
-use tracer_core::units::plural;
+use tracer_analysis::picture;
+use tracer_analysis::report::{Part, Report};
+use tracer_analysis::suspect::Suspects;
+use tracer_model::units::plural;
 
 use crate::args::{Format, ReportArgs, ReportFormat};
 use crate::recorder::Output;

@@ -8,8 +8,8 @@ use crossterm::event::{Event, KeyCode, KeyModifiers};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep_until};
-use tracer_core::picture;
-use tracer_core::timeline::Timeline;
+use tracer_analysis::picture;
+use tracer_analysis::timeline::Timeline;
 
 use super::attach::expect_here;
 use super::lookup;

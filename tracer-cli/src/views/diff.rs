@@ -1,8 +1,8 @@
 //! Whether a fix has worked, in words.
 
-use tracer_core::diff::{Change, Diff, Outcome, Status};
-use tracer_core::report::{Finding, Report};
-use tracer_core::units::bytes;
+use tracer_analysis::diff::{Change, Diff, Outcome, Status};
+use tracer_analysis::report::{Finding, Report};
+use tracer_model::units::bytes;
 
 use super::text::words::{amount, epochs, job_name, memory_name, unit};
 use super::text::{labelled, wrap};

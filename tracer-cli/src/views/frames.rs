@@ -1,8 +1,8 @@
 //! Frames in a few words.
 
-use tracer_core::blame::{Rank, file_name, short_name};
-use tracer_core::model::Language;
-use tracer_core::report::FrameView;
+use tracer_analysis::report::FrameView;
+use tracer_model::Language;
+use tracer_model::blame::{Rank, file_name, short_name};
 
 /// `Conv2d.forward`, `at::native::conv2d`, or `libfoo.so+0x1a2b`.
 pub(super) fn name(frame: &FrameView) -> String {

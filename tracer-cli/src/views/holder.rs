@@ -1,9 +1,9 @@
 //! Holders and other variables in a few words.
 
-use tracer_core::blame::file_name;
-use tracer_core::model::{Root, Variable};
-use tracer_core::report::{Finding, HolderView};
-use tracer_core::units::{count, plural};
+use tracer_analysis::report::{Finding, HolderView};
+use tracer_model::blame::file_name;
+use tracer_model::units::{count, plural};
+use tracer_model::{Root, Variable};
 
 /// The labels of its rows.
 pub(super) const HELD: &str = "held by";
@@ -88,7 +88,7 @@ pub(super) fn rows(finding: &Finding) -> Vec<(&'static str, String)> {
 
 #[cfg(test)]
 mod tests {
-    use tracer_core::model::Scope;
+    use tracer_model::Scope;
 
     use super::*;
 

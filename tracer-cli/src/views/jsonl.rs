@@ -4,10 +4,10 @@ use std::path::Path;
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use tracer_core::model::{Delta, Member, Outcome, Search, SizeClass, Update};
-use tracer_core::report::{FrameView, HolderView, Report, SCHEMA};
-use tracer_core::suspect::Suspect;
-use tracer_core::timeline::Timeline;
+use tracer_analysis::report::{FrameView, HolderView, Report, SCHEMA};
+use tracer_analysis::suspect::Suspect;
+use tracer_analysis::timeline::Timeline;
+use tracer_model::{Delta, Member, Outcome, Search, SizeClass, Update};
 
 use super::gate::Checked;
 

@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use leakline_proto::v1::{StartTraceRequest, start_trace_request};
-use tracer_core::model::{Clock, Epoch, Memory, Outcome, Search, Update};
-use tracer_core::report::FrameView;
-use tracer_core::suspect::Suspect;
-use tracer_core::timeline::Timeline;
-use tracer_core::units::{bytes, change, count, duration};
+use tracer_analysis::report::FrameView;
+use tracer_analysis::suspect::Suspect;
+use tracer_analysis::timeline::Timeline;
+use tracer_model::units::{bytes, change, count, duration};
+use tracer_model::{Clock, Epoch, Memory, Outcome, Search, Update};
 
 use super::frames;
 use super::holder;

@@ -15,7 +15,7 @@ pub(crate) mod snapshot;
 pub(crate) mod text;
 pub(crate) mod top;
 
-use tracer_core::report::Report;
+use tracer_analysis::report::Report;
 
 use crate::args::Format;
 

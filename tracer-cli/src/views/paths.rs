@@ -1,10 +1,10 @@
 //! The call paths of a flame graph, with or without the frames of the interpreter and the frameworks.
 
 use rustc_hash::FxHashMap;
-use tracer_core::blame::Rank;
-use tracer_core::growth::Measure;
-use tracer_core::model::{Frame, FrameId, Language};
-use tracer_core::report::FrameView;
+use tracer_analysis::growth::Measure;
+use tracer_analysis::report::FrameView;
+use tracer_model::blame::Rank;
+use tracer_model::{Frame, FrameId, Language};
 
 use super::frames;
 use super::sheet::{Sheet, frameless};

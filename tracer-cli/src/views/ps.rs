@@ -1,10 +1,10 @@
 //! The lists of jobs and of traces. Their JSON is a public interface.
 
 use serde::Serialize;
-use tracer_core::blame::file_name;
-use tracer_core::model::Pid;
-use tracer_core::units::{bytes, change};
 use tracer_host::jobs::Listed;
+use tracer_model::Pid;
+use tracer_model::blame::file_name;
+use tracer_model::units::{bytes, change};
 
 use crate::args::ListFormat;
 use crate::terminal::plain;

@@ -1,10 +1,10 @@
 //! One machine's trace, ready for drawing, and the words for what it shows.
 
-use tracer_core::growth::Measure;
-use tracer_core::model::StackId;
-use tracer_core::picture::{Picture, Row};
-use tracer_core::report::Report;
-use tracer_core::timeline::Timeline;
+use tracer_analysis::growth::Measure;
+use tracer_analysis::picture::{Picture, Row};
+use tracer_analysis::report::Report;
+use tracer_analysis::timeline::Timeline;
+use tracer_model::StackId;
 
 use super::frames;
 

@@ -1,9 +1,9 @@
 //! What holds a job's memory right now. Its JSON is a public interface.
 
 use serde::Serialize;
-use tracer_core::model::{Causes, Inventory, Keeper, Resident};
-use tracer_core::report::SCHEMA;
-use tracer_core::units::{bytes, plural};
+use tracer_analysis::report::SCHEMA;
+use tracer_model::units::{bytes, plural};
+use tracer_model::{Causes, Inventory, Keeper, Resident};
 
 use super::text::wrap;
 use super::{holder, ps};

@@ -1,8 +1,9 @@
 //! One class of sizes in one process: how it has grown, and when a window in it is due.
 
+use tracer_model::{SizeClass, Tally};
+
 use super::surge::Surge;
 use super::{FRESH_NS, Reach};
-use crate::model::{SizeClass, Tally};
 
 /// A class is chased once its floor has risen by this much, beyond twice its largest fall.
 const MIN_GAIN: i64 = 256 << 10;

@@ -11,7 +11,8 @@ mod surge;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::model::{Census, Pid, SizeClass, Tally};
+use tracer_model::{Census, Pid, SizeClass, Tally};
+
 use chase::Chase;
 use surge::Surge;
 

@@ -4,8 +4,9 @@
 
 use std::ops::Range;
 
+use tracer_model::{SizeClass, Tallies, Tally};
+
 use super::intervals::Intervals;
-use crate::model::{SizeClass, Tallies, Tally};
 
 /// Why a range was mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

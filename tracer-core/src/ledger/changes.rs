@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
+use tracer_model::{Amount, Delta, Pid, Pool, SizeClass, StackId};
 
 use super::older::{self, Row};
 use super::specimens::Live;
-use crate::model::{Amount, Delta, Pid, Pool, SizeClass, StackId};
 
 /// Memory that is entered in, or removed from, the ledger.
 #[derive(Clone, Copy, Debug)]
@@ -149,17 +149,4 @@ impl Changes {
         };
         self.published.into_iter().map(reversed).chain(copied)
     }
-}
-
-/// Sums deltas by process, stack, pool and class, drops those that cancel, and sorts the rest.
-pub fn merge(deltas: impl IntoIterator<Item = Delta>) -> Vec<Delta> {
-    let mut sums = BTreeMap::new();
-    for delta in deltas {
-        let sum = sums
-            .entry((delta.pid, delta.stack, delta.pool, delta.class))
-            .or_insert(Delta { amount: Amount::default(), ..delta });
-        sum.amount += delta.amount;
-        sum.sampled |= delta.sampled;
-    }
-    sums.into_values().filter(|delta| delta.amount != Amount::default()).collect()
 }

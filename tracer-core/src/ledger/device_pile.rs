@@ -1,8 +1,9 @@
 //! The job's live bytes on its GPUs through one epoch, and who held them at their peak.
 
+use tracer_model::{Delta, Pid, Pool};
+
 use super::profile::Profile;
 use super::{Ledger, is_new_peak, merge};
-use crate::model::{Delta, Pid, Pool};
 
 pub(super) struct DevicePile {
     pub(super) live: i64,

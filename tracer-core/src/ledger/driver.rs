@@ -7,12 +7,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
+use tracer_model::{Gpu, Pid, Pool, StackId};
 
 use super::changes::{Changes, Entry};
 use super::older::UNKNOWN_SIZE;
 use super::specimens::Live;
 use super::{Ledger, Purpose};
-use crate::model::{Gpu, Pid, Pool, StackId};
 
 /// Frees that are remembered, since one passes through both the runtime and the driver.
 const RECENT_FREES: usize = 64;

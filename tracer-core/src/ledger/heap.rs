@@ -2,11 +2,11 @@
 
 use tracer_common::arch::ADDRESSES;
 use tracer_common::sampling::{self, ChunkHeader};
+use tracer_model::{Pid, Pool, StackId};
 
 use super::changes::Entry;
 use super::kept::Source;
 use super::{Account, Caller, Ledger, Undo};
-use crate::model::{Pid, Pool, StackId};
 
 /// The most by which a glibc chunk exceeds its block: header, rounding and an unsplit remainder.
 const CHUNK_SLACK: u64 = 8 + 15 + 32;

@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use tracer_model::{Amount, Delta, Pid, Pool, SizeClass, StackId};
 
 use super::specimens::Live;
 use super::turnover::{Balance, Stayed, Turnover};
-use crate::model::{Amount, Delta, Pid, Pool, SizeClass, StackId};
 
 /// Blocks within a window, and those that are remembered after it: in all, and of one stack and class.
 const MAX_WATCHED: usize = 100_000;

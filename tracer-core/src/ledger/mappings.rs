@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tracer_common::event::PAGE;
+use tracer_model::{Pid, Pool, StackId};
 
 use super::changes::Entry;
 use super::kept::{Kept, Source};
 use super::ranges::Owner;
 use super::{Atlas, Caller, Ledger, Purpose, Undo};
-use crate::model::{Pid, Pool, StackId};
 
 /// A write to memory younger than this belongs to its allocation, which is known already.
 const FRESH_MS: u32 = 1000;

@@ -23,10 +23,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use tracer_model::{Delta, Pid, Pool, StackId, Timing, merge};
 
-use crate::model::{Delta, Pid, Pool, StackId, Timing};
 pub use atlas::{Atlas, Purpose, Zone};
-pub use changes::merge;
 use changes::{Changes, Entry};
 use device_pile::DevicePile;
 use driver::Driver;
@@ -82,7 +81,7 @@ pub struct Caller {
 pub struct Cut {
     /// Its changes, clues included.
     pub deltas: Vec<Delta>,
-    /// See [`crate::model::Epoch`].
+    /// See [`tracer_model::Epoch`].
     pub piled_bytes: u64,
     /// The same.
     pub device_piled_bytes: u64,

@@ -3,7 +3,7 @@
 //! After a late attach a full cache looks like a leak: its new entries pile up in the ledger while
 //! the old ones leave unseen. Only their sizes connect the two.
 
-use crate::model::{Amount, Pool, SizeClass, StackId};
+use tracer_model::{Amount, Pool, SizeClass, StackId};
 
 /// The size given to an older block whose allocator does not tell it.
 pub(super) const UNKNOWN_SIZE: u64 = 0;

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use tracer_model::{Pool, StackId};
+
 use super::changes::{Changes, Entry};
 use super::intervals::Intervals;
 use super::specimens::Live;
-use crate::model::{Pool, StackId};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Owner {

@@ -1,10 +1,9 @@
 //! Picks some of a site's live blocks, for a search to find what holds them.
 
 use tracer_common::event::PAGE;
+use tracer_model::{Memory, Pid, Pool, Quest, StackId};
 
 use super::{Account, Ledger};
-use crate::model::{Memory, Pid, Pool, StackId};
-use crate::quests::Quest;
 
 const MAX_SPECIMENS: usize = 512;
 /// No more blocks than this are sorted, since events wait meanwhile.

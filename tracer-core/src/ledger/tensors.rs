@@ -6,13 +6,13 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
+use tracer_model::{Amount, Delta, DeviceUse, Gpu, Pid, Pool, SizeClass, StackId};
 
 use super::Ledger;
 use super::changes::Entry;
 use super::driver::Grant;
 use super::kept::{Keepers, Kept, Source};
 use super::specimens::Live;
-use crate::model::{Amount, Delta, DeviceUse, Gpu, Pid, Pool, SizeClass, StackId};
 
 /// What a caching allocator says of itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -2,9 +2,9 @@
 
 use proptest::prelude::*;
 use tracer_common::sampling::{self, ChunkHeader};
+use tracer_model::Amount;
 
 use super::*;
-use crate::model::Amount;
 
 const PID: Pid = 7;
 const PAGE: u64 = 4096;

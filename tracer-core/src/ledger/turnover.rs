@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{SizeClass, StackId};
+use tracer_model::{SizeClass, StackId};
 
 /// The times of a window's calls are told apart this finely, in milliseconds. That also bounds their number.
 const GRAIN_MS: u32 = 8;

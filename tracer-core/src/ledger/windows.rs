@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tracer_common::sampling::ChunkHeader;
+use tracer_model::{Delta, Pid, Pool, SizeClass, StackId};
 
 use super::changes::Changes;
 use super::kept::{Claim, Keepers, Kept, Source};
 use super::{Atlas, Block, Ledger, Purpose};
 use crate::estimates::Likely;
-use crate::model::{Delta, Pid, Pool, SizeClass, StackId};
 
 /// Blocks that are checked with each count of a heap.
 const CLAIMS: usize = 256;

@@ -7,7 +7,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use rustc_hash::{FxBuildHasher, FxHashSet};
-use tracer_core::model::Pid;
+use tracer_model::Pid;
 
 use crate::cpython::code::Function;
 

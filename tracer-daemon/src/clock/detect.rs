@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use tracer_core::curve::Curve;
-use tracer_core::model::{Clock, Pid, Step};
+use tracer_model::{Clock, Pid, Step};
 
 use super::calls::{Loaders, PythonStack};
 

@@ -9,9 +9,9 @@ mod text;
 use std::time::Duration;
 
 use tracer_core::matcher::{COMMON_EPOCH_LINE, Pattern, Stream};
-use tracer_core::model::{Clock, Notice, Pid, Step};
 use tracer_core::progress::Progress;
-use tracer_core::units::{duration, plural};
+use tracer_model::units::{duration, plural};
+use tracer_model::{Clock, Notice, Pid, Step};
 
 use buffer::Buffer;
 use calls::{PythonStack, Sightings};

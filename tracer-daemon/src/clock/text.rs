@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use tracer_core::matcher::{Matcher, Pattern, Stream};
-use tracer_core::model::{Clock, Pid};
+use tracer_model::{Clock, Pid};
 
 use super::buffer::Buffer;
 use super::log::LogFile;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 use tracer_common::capture::Memory;
-use tracer_core::model::Pid;
+use tracer_model::Pid;
 
 use super::objects::{Contents, Objects, Runtime};
 use super::{Layout, stdout};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tracer_common::event::Call;
-use tracer_core::blame::file_name;
+use tracer_model::blame::file_name;
 
 use crate::allocators;
 use crate::elf::Module;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enums::device::UsedGpuMemory;
-use tracer_core::model::{DeviceUse, Pid};
+use tracer_model::{DeviceUse, Pid};
 
 const PAUSE: Duration = Duration::from_millis(250);
 const MAX_GPUS: u32 = 256;

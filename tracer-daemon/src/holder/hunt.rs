@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use tracer_core::ledger::Specimen;
-use tracer_core::model::Outcome;
+use tracer_model::Outcome;
 
 use super::choice::{self, Choice, Trail};
 use super::roots::{self, Origin, PythonRoots, Tier};

@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 use tracer_common::arch::ADDRESSES;
 use tracer_common::capture::Memory;
 use tracer_common::ring;
-use tracer_core::model::Pid;
 use tracer_host::process::Resident;
+use tracer_model::Pid;
 
 use crate::code::CodeMap;
 use crate::remote::{Readable, Remote};

@@ -1,7 +1,7 @@
 //! What holds a job's memory at one moment, with no trace and no probes.
 
-use tracer_core::model::{Inventory, Keeper, Pid, Resident};
-use tracer_core::units::plural;
+use tracer_model::units::plural;
+use tracer_model::{Inventory, Keeper, Pid, Resident};
 
 use super::{Ration, ranking};
 use crate::error::Refusal;
@@ -19,7 +19,7 @@ pub(crate) fn take(pid: Pid, client: &User, client_pid: Option<Pid>) -> Result<I
     let root = Root::open(pid, client)?;
     let glimpse = Glimpse::of(pid, client, client_pid);
     let causes = survey::by_process(pid, glimpse.subjects());
-    let resident = |(pid, causes): (Pid, tracer_core::model::Causes)| {
+    let resident = |(pid, causes): (Pid, tracer_model::Causes)| {
         Some(Resident { member: glimpse.member(pid)?, host_bytes: causes.host_bytes(), causes })
     };
     let processes: Vec<_> = causes.into_iter().filter_map(resident).collect();

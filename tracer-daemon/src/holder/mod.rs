@@ -17,8 +17,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use tracer_core::model::Pid;
 use tracer_host::process::stat;
+use tracer_model::Pid;
 
 use crate::code::CodeMap;
 use crate::cpython::objects::{Objects, Runtime};

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use tracer_core::blame::file_name;
-use tracer_core::model::{Pattern, Root, Scope, Variable};
+use tracer_model::blame::file_name;
+use tracer_model::{Pattern, Root, Scope, Variable};
 
 use super::image::Image;
 use super::roots;

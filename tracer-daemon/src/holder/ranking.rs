@@ -1,7 +1,7 @@
 //! Ranks a process's Python variables by the memory that they keep.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tracer_core::model::Keeper;
+use tracer_model::Keeper;
 
 use super::native::Class;
 use super::roots::Tier;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use tracer_common::arch::glibc_thread;
 use tracer_common::capture::Memory;
-use tracer_core::blame::{self, Rank};
-use tracer_core::model::{Frame, Language, Pid};
+use tracer_model::blame::{self, Rank};
+use tracer_model::{Frame, Language, Pid};
 
 use super::image::{Area, Image, PAGE};
 use super::search::{Kind, Search};

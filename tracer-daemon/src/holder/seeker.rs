@@ -9,9 +9,9 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use tracer_analysis::quests;
 use tracer_core::ledger::Specimen;
-use tracer_core::model::{Holder, Outcome, Pid, Search};
-use tracer_core::quests::{self, Quest};
+use tracer_model::{Holder, Outcome, Pid, Quest, Search};
 
 use super::way::Way;
 use super::{Ration, Subject, hunt};

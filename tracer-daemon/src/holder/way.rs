@@ -1,7 +1,7 @@
 //! The way to a holder, and the short searches that follow it again: to confirm it, and to read its length.
 
 use tracer_core::ledger::Specimen;
-use tracer_core::model::{Holder, Pattern, TypeCount};
+use tracer_model::{Holder, Pattern, TypeCount};
 
 use super::native::Class;
 use super::roots::{Origin, PythonRoots};

@@ -21,7 +21,7 @@ use aya_log::EbpfLogger;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tracer_common::config::{Process, Settings};
 use tracer_common::event::{Cost, Loss};
-use tracer_core::model::Pid;
+use tracer_model::Pid;
 use zerocopy::{IntoBytes, transmute};
 
 use crate::system::page_bytes;

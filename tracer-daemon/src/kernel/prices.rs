@@ -3,8 +3,8 @@
 use std::arch::naked_asm;
 use std::sync::Arc;
 
+use tracer_analysis::trend::median;
 use tracer_common::event::{Call, Cost};
-use tracer_core::trend::median;
 
 use super::support;
 use super::uprobes::{Link, Probe, Uprobes};

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use rustix::thread::{CapabilitySet, capabilities};
-use tracer_core::model::Pid;
+use tracer_model::Pid;
 
 /// Major, minor and patch level.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

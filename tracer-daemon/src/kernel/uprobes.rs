@@ -10,7 +10,7 @@ use aya::Ebpf;
 use aya::programs::UProbe;
 use aya::programs::uprobe::{UProbeAttachPoint, UProbeLink, UProbeScope};
 use tracer_common::event::{Call, cookie};
-use tracer_core::model::Pid;
+use tracer_model::Pid;
 
 use super::multi;
 use crate::elf::Module;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_common::event::{Call, PythonFrame, flag};
-use tracer_core::model::{Counters, Gpu, Language, StackEnd, StackId};
 use tracer_core::stacks::StackTable;
+use tracer_model::{Counters, Gpu, Language, StackEnd, StackId};
 
 use super::process::Process;
 use crate::code::Library;

@@ -4,8 +4,7 @@ use std::sync::mpsc::Receiver;
 
 use tracer_common::event::Loss;
 use tracer_common::ring::KEY_LIFE_SHIFT;
-use tracer_core::ledger::merge;
-use tracer_core::model::{Clock, Delta, Ending, Epoch, Footprint, Span, Update};
+use tracer_model::{Clock, Delta, Ending, Epoch, Footprint, Span, Update, merge};
 
 use super::Pipeline;
 use crate::clock::{Chime, Mark};

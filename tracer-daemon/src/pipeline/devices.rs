@@ -3,7 +3,7 @@
 use procfs::process::MMPermissions;
 use tracer_common::event::{Call, Kind, flag};
 use tracer_core::ledger::{Grant, Name, Totals};
-use tracer_core::model::{
+use tracer_model::{
     Amount, Delta, DeviceUse, Gpu, Memory, Notice, Pid, Pool, Refusal, SizeClass, StackId, Update,
 };
 

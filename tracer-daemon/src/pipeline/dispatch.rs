@@ -3,7 +3,7 @@
 use tracer_common::event::{Call, Kind, flag};
 use tracer_common::sampling::ChunkHeader;
 use tracer_core::ledger::{Caller, Origin, Purpose};
-use tracer_core::model::{Ending, Notice, Pid, Update};
+use tracer_model::{Ending, Notice, Pid, Update};
 
 use super::Pipeline;
 use crate::kernel::events::Record;

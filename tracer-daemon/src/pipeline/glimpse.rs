@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use tracer_core::model::{Member, Pid};
-use tracer_core::units::plural;
 use tracer_host::process::{Tree, living};
+use tracer_model::units::plural;
+use tracer_model::{Member, Pid};
 
 use super::job::Job;
 use super::unseen;

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use tracer_common::capture::Memory;
-use tracer_core::model::{Gpu, Pool};
+use tracer_model::{Gpu, Pool};
 
 use super::process::Process;
 use crate::gpu::bfc::{Bfc, Serves};

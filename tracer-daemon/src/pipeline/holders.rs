@@ -3,7 +3,7 @@
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
-use tracer_core::model::Update;
+use tracer_model::Update;
 
 use super::{Pipeline, ROUND};
 use crate::holder::seeker::Request;

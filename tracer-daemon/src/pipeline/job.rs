@@ -3,9 +3,9 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_core::aim::{Reach, Target};
 use tracer_core::ledger::Atlas;
-use tracer_core::model::{Member, Notice, Pid};
-use tracer_core::units::plural;
 use tracer_host::process::{code_bytes, is_fork, living, stat};
+use tracer_model::units::plural;
+use tracer_model::{Member, Notice, Pid};
 
 use super::prober::{Outcome, Prober, Tier};
 use super::process::Process;

@@ -30,9 +30,9 @@ use tracer_common::config::{MAX_PROCESSES, Settings};
 use tracer_common::sampling::{DEFAULT_SHIFT, FAULT_RARITY};
 use tracer_core::budget::Allowance;
 use tracer_core::ledger::{Ledger, Limits};
-use tracer_core::model::{Counters, Ending, Footprint, Notice, Pid, Snapshot, StackId, Update};
 use tracer_core::steering::Steering;
 use tracer_host::process::Tree;
+use tracer_model::{Counters, Ending, Footprint, Notice, Pid, Snapshot, StackId, Update};
 
 use crate::clock::{Choice, EpochClock};
 use crate::error::Refusal;

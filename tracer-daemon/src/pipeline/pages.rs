@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tracer_common::event::{Call, flag};
 use tracer_core::ledger::{Caller, Purpose};
-use tracer_core::model::{Pool, StackId};
+use tracer_model::{Pool, StackId};
 
 use super::Pipeline;
 use crate::code::Library;

@@ -1,9 +1,9 @@
 //! What stands in for the kernel's probes where the daemon may not place any: looking at `/proc`.
 
 use rustc_hash::FxHashMap;
-use tracer_core::model::{Notice, Pid};
 use tracer_host::limits::Limits;
 use tracer_host::process::{Resident, Tree};
+use tracer_model::{Notice, Pid};
 
 use super::Pipeline;
 use crate::clock::log::LogFile;

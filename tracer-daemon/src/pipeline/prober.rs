@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
 use tracer_common::event::Call;
 use tracer_core::aim::Reach;
-use tracer_core::model::Pid;
+use tracer_model::Pid;
 
 use crate::allocators;
 use crate::code::Library;

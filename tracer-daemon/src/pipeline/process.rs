@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tracer_core::model::{Pid, StackId};
+use tracer_model::{Pid, StackId};
 
 use super::collector::PythonCache;
 use super::gpus::Gpus;

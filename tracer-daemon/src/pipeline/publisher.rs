@@ -8,8 +8,7 @@ use std::thread::JoinHandle;
 use anyhow::{Context, Result};
 use rustc_hash::FxHashSet;
 use tracer_core::estimates::{Estimates, Likely};
-use tracer_core::ledger::merge;
-use tracer_core::model::{Delta, Epoch, Footprint, Notice, Snapshot, StackId, Update};
+use tracer_model::{Delta, Epoch, Footprint, Notice, Snapshot, StackId, Update, merge};
 
 use super::collector::{Collector, Location, LocationId};
 use crate::spool;
@@ -204,7 +203,7 @@ mod tests {
         publisher.finish();
         let mut reading = spool::Reading::new(spool.follow().unwrap());
         reading.catch_up();
-        let report = tracer_core::report::Report::of(&reading.timeline);
+        let report = tracer_analysis::report::Report::of(&reading.timeline);
         let codes = Vec::from_iter(report.notices.iter().map(|notice| notice.code.as_str()));
         assert_eq!(codes[MAX_NOTICES - 1..], ["many", "notices_left_out", "rare"]);
     }

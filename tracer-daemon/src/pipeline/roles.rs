@@ -3,9 +3,9 @@
 use std::io::Read;
 
 use rustc_hash::FxHashMap;
-use tracer_core::blame::file_name;
-use tracer_core::model::{Member, Pid};
 use tracer_host::process::{is_fork, lineage, stat};
+use tracer_model::blame::file_name;
+use tracer_model::{Member, Pid};
 
 /// What launchers set, most telling first.
 const RANK_VARIABLES: [&str; 5] = ["RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK"];

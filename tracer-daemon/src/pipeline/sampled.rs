@@ -7,8 +7,8 @@ use tracer_common::config::MAX_PROCESSES;
 use tracer_common::event::{Call, Kind, flag};
 use tracer_common::ring;
 use tracer_common::sampling::CLASSES;
-use tracer_core::model::{Clock, Pid};
 use tracer_core::steering::MAX_RARITY;
+use tracer_model::{Clock, Pid};
 
 use super::Pipeline;
 use super::unseen::caveat;

@@ -4,7 +4,7 @@ use tracer_common::capture;
 use tracer_common::config::MAX_PYTHON_FRAMES;
 use tracer_common::event::{Call, PythonFrame, flag};
 use tracer_common::ring::KEYS;
-use tracer_core::model::{Gpu, StackId};
+use tracer_model::{Gpu, StackId};
 
 use super::Pipeline;
 use crate::kernel::events::Record;

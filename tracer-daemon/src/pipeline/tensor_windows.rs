@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use tracer_core::model::{Notice, Pid};
+use tracer_model::{Notice, Pid};
 
 use super::Pipeline;
 use super::unseen::caveat;

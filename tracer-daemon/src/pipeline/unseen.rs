@@ -1,7 +1,7 @@
 //! Says what cannot be seen in a process. A trace and `doctor` say the same.
 
-use tracer_core::blame::file_name;
-use tracer_core::model::Notice;
+use tracer_model::Notice;
+use tracer_model::blame::file_name;
 
 use super::process::Process;
 use crate::allocators::Heap;

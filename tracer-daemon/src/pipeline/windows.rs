@@ -3,8 +3,8 @@
 use rustc_hash::FxHashMap;
 use tracer_core::aim::{Aim, Catch, Target};
 use tracer_core::budget::{Allowance, Budget};
-use tracer_core::model::{Notice, Overhead, Pid, SizeClass};
 use tracer_host::process::cpu_seconds;
+use tracer_model::{Notice, Overhead, Pid, SizeClass};
 
 use super::Pipeline;
 use super::unseen::caveat;

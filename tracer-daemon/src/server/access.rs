@@ -12,8 +12,8 @@ use tokio::sync::Semaphore;
 use tonic::transport::server::TlsConnectInfo;
 use tonic::transport::{Certificate, Identity, ServerTlsConfig};
 use tonic::{Request, Status};
-use tracer_core::model::Pid;
 use tracer_host::account::Account;
+use tracer_model::Pid;
 
 use super::connection::Peer;
 use crate::rights::User;

@@ -12,8 +12,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
-use tracer_core::blame::file_name;
-use tracer_core::report::{Finding, Report};
+use tracer_analysis::report::{Finding, Report};
+use tracer_model::blame::file_name;
 
 use super::registry::{Registry, Trace};
 use crate::spool::Reading;

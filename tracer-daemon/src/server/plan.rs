@@ -5,7 +5,7 @@ use std::time::Duration;
 use leakline_proto::v1::{StartTraceRequest, start_trace_request};
 use tracer_core::budget::Allowance;
 use tracer_core::matcher::{COMMON_EPOCH_LINE, Pattern};
-use tracer_core::model::Pid;
+use tracer_model::Pid;
 
 use crate::clock::Choice;
 use crate::clock::log::LogFile;

@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result};
 use leakline_proto::v1;
 use tokio::sync::{mpsc, oneshot};
-use tracer_core::model::Pid;
 use tracer_host::process::Handle;
+use tracer_model::Pid;
 
 use super::metrics::Digest;
 use crate::clock::Choice;

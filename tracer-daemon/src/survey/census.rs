@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use tracer_core::ledger::Atlas;
-use tracer_core::model::{Census, Pid, SizeClass, Tallies, Tally};
 use tracer_host::process::{Resident, stat};
+use tracer_model::{Census, Pid, SizeClass, Tallies, Tally};
 
 use super::chunks::{self, Counter};
 use super::{News, Subject, Want, glibc};

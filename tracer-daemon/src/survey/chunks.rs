@@ -13,7 +13,7 @@ use tracer_common::capture::Memory;
 use tracer_common::event::PAGE;
 use tracer_common::sampling::ChunkHeader;
 use tracer_core::ledger::Claim;
-use tracer_core::model::{SizeClass, Tallies, Tally};
+use tracer_model::{SizeClass, Tallies, Tally};
 
 use super::glibc::Span;
 use crate::remote::{Readable, Remote};

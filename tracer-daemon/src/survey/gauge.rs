@@ -5,9 +5,9 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use tracer_core::model::{Causes, Footprint, MAX_MEASURED, Pid};
 use tracer_host::limits::Limits;
 use tracer_host::process::Resident;
+use tracer_model::{Causes, Footprint, MAX_MEASURED, Pid};
 
 use super::older::Contents;
 use super::pagemap::Pagemap;

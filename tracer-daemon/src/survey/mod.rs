@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tracer_core::ledger::{Atlas, Claim};
-use tracer_core::model::{Causes, Census, Footprint, Pid};
+use tracer_model::{Causes, Census, Footprint, Pid};
 
 use crate::thrift::Lookout;
 use census::Counters;

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use rustc_hash::FxHashMap;
 use tracer_common::event::PAGE;
-use tracer_core::model::Pid;
+use tracer_model::Pid;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::system::page_parts;

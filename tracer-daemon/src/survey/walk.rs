@@ -8,7 +8,7 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_common::ring;
 use tracer_core::ledger::{Purpose, Zone};
-use tracer_core::model::Causes;
+use tracer_model::Causes;
 
 use super::Subject;
 use super::older::Contents;

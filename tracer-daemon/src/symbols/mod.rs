@@ -7,9 +7,9 @@ use std::path::Path;
 use blazesym::symbolize::source::{Elf, Source};
 use blazesym::symbolize::{CodeInfo, Input, Symbolized, Symbolizer};
 use rustc_hash::{FxHashMap, FxHashSet};
-use tracer_core::blame::{self, Rank};
-use tracer_core::model::{Frame, FrameId, Language, Role, Stack, StackEnd, StackId};
 use tracer_core::outline;
+use tracer_model::blame::{self, Rank};
+use tracer_model::{Frame, FrameId, Language, Role, Stack, StackEnd, StackId};
 
 use crate::allocators;
 use crate::code::Library;

@@ -3,7 +3,7 @@
 mod registers;
 pub(crate) mod rules;
 
-use tracer_core::model::StackEnd;
+use tracer_model::StackEnd;
 
 use crate::kernel::events::StackCopy;
 use registers::{LINK, SP};

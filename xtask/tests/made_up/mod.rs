@@ -5,7 +5,7 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use leakline_proto::{convert, recording};
-use tracer_core::model::*;
+use tracer_model::*;
 
 const MIB: i64 = 1 << 20;
 const LIBRARY_FRAMES: u32 = 20_000;

@@ -1,7 +1,7 @@
 //! A row for each site in each epoch in which it changed.
 
 use anyhow::Result;
-use tracer_core::blame::file_name;
+use tracer_model::blame::file_name;
 
 use crate::terminal::plain;
 use crate::views::sheet::{Sheet, frameless};

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use inferno::flamegraph::color::{BasicPalette, Palette};
 use inferno::flamegraph::{self, Options, TextTruncateDirection};
-use tracer_core::growth::Measure;
-use tracer_core::report::Report;
-use tracer_core::units::bytes;
+use tracer_analysis::growth::Measure;
+use tracer_analysis::report::Report;
+use tracer_model::units::bytes;
 
 use crate::terminal::plain;
 use crate::views::paths::Paths;

@@ -8,9 +8,9 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use prost::Message;
 use rustc_hash::FxHashMap;
-use tracer_core::growth::Measure;
-use tracer_core::model::Frame;
-use tracer_core::report::Report;
+use tracer_analysis::growth::Measure;
+use tracer_analysis::report::Report;
+use tracer_model::Frame;
 
 use crate::terminal::plain;
 use crate::views::frames;

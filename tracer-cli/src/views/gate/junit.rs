@@ -6,7 +6,7 @@ use std::io;
 
 use quick_xml::Writer;
 use quick_xml::events::{BytesDecl, BytesText, Event};
-use tracer_core::gate::Outcome;
+use tracer_analysis::gate::Outcome;
 
 use super::{Checked, kind, place, standing};
 use crate::terminal::plain;

@@ -7,9 +7,9 @@ mod sarif;
 use std::path::Path;
 
 use serde::Serialize;
-use tracer_core::gate::{Decision, Outcome, Ruling, Status};
-use tracer_core::report::{Finding, Report, Verdict};
-use tracer_core::units::{bytes, plural};
+use tracer_analysis::gate::{Decision, Outcome, Ruling, Status};
+use tracer_analysis::report::{Finding, Report, Verdict};
+use tracer_model::units::{bytes, plural};
 
 use super::text::words::{amount, unit};
 use super::text::{self, finding, wrap};

@@ -5,9 +5,9 @@ use std::path::{Component, Path, PathBuf};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use tracer_core::blame::Rank;
-use tracer_core::gate::{Outcome, Ruling, Status, fingerprint};
-use tracer_core::report::{Finding, FrameView, Verdict};
+use tracer_analysis::gate::{Outcome, Ruling, Status, fingerprint};
+use tracer_analysis::report::{Finding, FrameView, Verdict};
+use tracer_model::blame::Rank;
 
 use super::{Checked, standing};
 

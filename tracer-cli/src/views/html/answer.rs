@@ -3,9 +3,9 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use maud::{Markup, html};
-use tracer_core::blame::Rank;
-use tracer_core::report::{Finding, Report, Verdict};
-use tracer_core::units::{bytes, duration, plural};
+use tracer_analysis::report::{Finding, Report, Verdict};
+use tracer_model::blame::Rank;
+use tracer_model::units::{bytes, duration, plural};
 
 use super::{Text, prose};
 use crate::terminal::clipped;

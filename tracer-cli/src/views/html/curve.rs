@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use maud::{Markup, html};
-use tracer_core::model::{Causes, DeviceUse, Gpu, Limit};
-use tracer_core::picture::{Picture, Sample};
-use tracer_core::report::{Cause, Forecast, Report};
-use tracer_core::units::{bytes, change, duration};
+use tracer_analysis::picture::{Picture, Sample};
+use tracer_analysis::report::{Cause, Forecast, Report};
+use tracer_model::units::{bytes, change, duration};
+use tracer_model::{Causes, DeviceUse, Gpu, Limit};
 
 use super::plot::{Plot, Point};
 use crate::views::sheet::Sheet;

@@ -3,8 +3,8 @@
 use maud::{Markup, PreEscaped, html};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
-use tracer_core::growth::Measure;
-use tracer_core::report::Report;
+use tracer_analysis::growth::Measure;
+use tracer_analysis::report::Report;
 
 use crate::views::paths::{Owner, Paths};
 use crate::views::sheet::{Sheet, measure_name};

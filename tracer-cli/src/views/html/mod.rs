@@ -10,8 +10,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
 use sha2::{Digest, Sha256};
-use tracer_core::growth::Measure;
-use tracer_core::report::Report;
+use tracer_analysis::growth::Measure;
+use tracer_analysis::report::Report;
 
 use super::sheet::Sheet;
 use super::text::{self, headline};

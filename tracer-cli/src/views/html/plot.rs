@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use maud::{Markup, html};
-use tracer_core::picture::Mark;
-use tracer_core::units::{bytes, count};
+use tracer_analysis::picture::Mark;
+use tracer_model::units::{bytes, count};
 
 use super::Text;
 

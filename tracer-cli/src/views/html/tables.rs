@@ -1,9 +1,9 @@
 //! The sites and the processes, each with a small chart.
 
 use maud::{Markup, html};
-use tracer_core::picture::{Picture, Row, condensed};
-use tracer_core::report::Report;
-use tracer_core::units::{bytes, change, plural};
+use tracer_analysis::picture::{Picture, Row, condensed};
+use tracer_analysis::report::Report;
+use tracer_model::units::{bytes, change, plural};
 
 use super::Text;
 use super::answer::tone;

@@ -1,8 +1,8 @@
 //! What a job holds of each GPU, and what it was refused.
 
-use tracer_core::model::{DeviceUse, Gpu, Memory};
-use tracer_core::report::OutOfMemory;
-use tracer_core::units::{bytes, duration};
+use tracer_analysis::report::OutOfMemory;
+use tracer_model::units::{bytes, duration};
+use tracer_model::{DeviceUse, Gpu, Memory};
 
 use crate::views::frames;
 

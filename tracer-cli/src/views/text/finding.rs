@@ -1,9 +1,9 @@
 //! One finding: how it grows, and where.
 
-use tracer_core::blame::Rank;
-use tracer_core::model::{Memory, StackEnd};
-use tracer_core::report::{Cause, Evidence, Finding, Phase, Report, Verdict};
-use tracer_core::units::{bytes, plural};
+use tracer_analysis::report::{Cause, Evidence, Finding, Phase, Report, Verdict};
+use tracer_model::blame::Rank;
+use tracer_model::units::{bytes, plural};
+use tracer_model::{Memory, StackEnd};
 
 use super::words::{amount, epochs, memory_name, unit};
 use crate::views::{frames, holder};

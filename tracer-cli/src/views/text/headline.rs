@@ -1,8 +1,8 @@
 //! The first lines of the answer: the verdict, and what becomes of the job.
 
-use tracer_core::model::Memory;
-use tracer_core::report::{Cause, Finding, Forecast, Report, Verdict};
-use tracer_core::units::{bytes, count, duration, plural};
+use tracer_analysis::report::{Cause, Finding, Forecast, Report, Verdict};
+use tracer_model::Memory;
+use tracer_model::units::{bytes, count, duration, plural};
 
 use super::words::{amount, epochs, job_name, limit_name, memory_name, unit};
 
@@ -79,7 +79,7 @@ pub(in crate::views) fn verdict(report: &Report) -> String {
 
 /// That the job was killed, or when it will be.
 pub(in crate::views) fn fate(report: &Report) -> Vec<String> {
-    let victim = |member: &tracer_core::model::Member| match member.role.as_str() {
+    let victim = |member: &tracer_model::Member| match member.role.as_str() {
         "" | "main" => format!("pid {}", member.pid),
         role => format!("{role} (pid {})", member.pid),
     };

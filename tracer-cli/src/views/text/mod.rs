@@ -5,9 +5,9 @@ pub(super) mod finding;
 pub(super) mod headline;
 pub(crate) mod words;
 
-use tracer_core::model::{Clock, Ending, Memory, Overhead};
-use tracer_core::report::{Report, Verdict};
-use tracer_core::units::{bytes, count, duration, plural};
+use tracer_analysis::report::{Report, Verdict};
+use tracer_model::units::{bytes, count, duration, plural};
+use tracer_model::{Clock, Ending, Memory, Overhead};
 
 use super::holder;
 use crate::terminal::plain;

@@ -1,10 +1,10 @@
 //! Rates, epochs and names as the report says them.
 
-use tracer_core::blame::file_name;
-use tracer_core::model::{Clock, Limit, Memory};
-use tracer_core::picture::Ceiling;
-use tracer_core::report::Report;
-use tracer_core::units::{bytes, plural};
+use tracer_analysis::picture::Ceiling;
+use tracer_analysis::report::Report;
+use tracer_model::blame::file_name;
+use tracer_model::units::{bytes, plural};
+use tracer_model::{Clock, Limit, Memory};
 
 /// What rates are per. An interval means nothing to the job's owner, so its rates are per hour.
 pub(in crate::views) fn unit(report: &Report) -> &'static str {

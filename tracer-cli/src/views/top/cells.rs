@@ -1,6 +1,6 @@
 //! Text that takes a known number of a terminal's cells.
 
-use tracer_core::picture::condensed;
+use tracer_analysis::picture::condensed;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use crate::terminal::plain;

@@ -1,7 +1,7 @@
 //! The memory curve, with its limit and its epochs.
 
-use tracer_core::picture::{Picture, Sample};
-use tracer_core::units::{bytes, count, duration};
+use tracer_analysis::picture::{Picture, Sample};
+use tracer_model::units::{bytes, count, duration};
 
 use super::cells::{Line, Size, Style, line};
 

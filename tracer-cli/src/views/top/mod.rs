@@ -5,12 +5,12 @@ mod curve;
 mod overview;
 mod pages;
 
-use tracer_core::growth::Measure;
-use tracer_core::model::{Gpu, StackId};
-use tracer_core::picture::{Picture, Row};
-use tracer_core::report::Report;
-use tracer_core::timeline::Timeline;
-use tracer_core::units::duration;
+use tracer_analysis::growth::Measure;
+use tracer_analysis::picture::{Picture, Row};
+use tracer_analysis::report::Report;
+use tracer_analysis::timeline::Timeline;
+use tracer_model::units::duration;
+use tracer_model::{Gpu, StackId};
 
 use super::sheet::{leading_measure, notable};
 pub(crate) use cells::{Line, Size, Style};
@@ -176,7 +176,7 @@ mod tests {
         let keys =
             [Key::Move(9), Key::Open, Key::Move(isize::MAX), Key::Processes, Key::Report, Key::NextMemory];
         let check = |timeline: &Timeline| {
-            let (report, picture) = tracer_core::picture::draw(timeline);
+            let (report, picture) = tracer_analysis::picture::draw(timeline);
             let scene = Scene {
                 report: &report,
                 picture: &picture,

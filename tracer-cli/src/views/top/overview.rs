@@ -1,9 +1,9 @@
 //! The first page: the verdict, the curve, the sites and the processes.
 
-use tracer_core::model::Limit;
-use tracer_core::picture::{Row, Sample};
-use tracer_core::report::Verdict;
-use tracer_core::units::{bytes, change, plural};
+use tracer_analysis::picture::{Row, Sample};
+use tracer_analysis::report::Verdict;
+use tracer_model::Limit;
+use tracer_model::units::{bytes, change, plural};
 
 use super::cells::{Line, Size, Style, fit, line};
 use super::curve::Curve;

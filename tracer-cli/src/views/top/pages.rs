@@ -1,9 +1,9 @@
 //! The pages that scroll: a site, the processes and the report.
 
-use tracer_core::blame::Rank;
-use tracer_core::picture::{Picture, Row};
-use tracer_core::report::{Report, Verdict};
-use tracer_core::units::{bytes, change};
+use tracer_analysis::picture::{Picture, Row};
+use tracer_analysis::report::{Report, Verdict};
+use tracer_model::blame::Rank;
+use tracer_model::units::{bytes, change};
 
 use super::Scene;
 use super::cells::{Line, Size, Style, fit, line};

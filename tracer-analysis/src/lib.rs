@@ -1,0 +1,24 @@
+//! Turns the updates of a trace into answers. Nothing here does I/O or reads a clock, so a replay
+//! gives what the live trace gave.
+//!
+//! Updates are folded into a [`timeline::Timeline`], from which a [`report::Report`] is made. The
+//! [`gate`] passes or fails a report, [`diff`] compares two, and [`picture`] adds what charts need.
+
+#![forbid(unsafe_code)]
+
+mod attribution;
+mod boundaries;
+pub mod diff;
+pub mod gate;
+pub mod growth;
+#[cfg(test)]
+mod made_up;
+mod pairing;
+pub mod picture;
+pub mod quests;
+pub mod report;
+mod sites;
+pub mod suspect;
+pub mod timeline;
+pub mod trend;
+mod verdict;

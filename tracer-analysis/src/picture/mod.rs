@@ -1,0 +1,100 @@
+//! What charts, flame graphs and exports show of one trace, beside its report.
+
+mod processes;
+mod rows;
+mod samples;
+#[cfg(test)]
+mod tests;
+
+use tracer_model::{Headroom, StackId};
+
+use crate::boundaries::Boundaries;
+use crate::growth::{self, Measure};
+use crate::report::Report;
+use crate::timeline::Timeline;
+use crate::{sites, verdict};
+pub use processes::Process;
+pub use rows::Row;
+pub use samples::Sample;
+
+/// A trace, made ready for drawing.
+pub struct Picture {
+    /// The job's memory over time, thinned to what a screen can show.
+    pub samples: Vec<Sample>,
+    /// When the first judged epoch began, in seconds since the trace did.
+    pub start_seconds: f64,
+    /// The judged epochs.
+    pub epochs: Vec<Mark>,
+    /// The nearest limit at the last sample.
+    pub ceiling: Option<Ceiling>,
+    /// Every site that has changed: those of the findings in their order, then the others by their growth.
+    pub rows: Vec<Row>,
+    /// What each stack has gained, for those that have.
+    pub stacks: Vec<(Measure, StackId, i64)>,
+    /// The job's roles, each below its parent.
+    pub processes: Vec<Process>,
+}
+
+/// An epoch.
+pub struct Mark {
+    /// Its index in the report.
+    pub index: usize,
+    /// The text that began it.
+    pub label: String,
+    /// When it ended.
+    pub seconds: f64,
+    /// The job's RAM then.
+    pub host_bytes: u64,
+}
+
+/// A limit, as it bears on the job.
+#[derive(Clone, Copy)]
+pub struct Ceiling {
+    /// The limit.
+    pub room: Headroom,
+    /// The most that the job can have, with what others use of it.
+    pub bytes: u64,
+}
+
+/// Judges a trace as it stands, and pictures it.
+pub fn draw(timeline: &Timeline) -> (Report, Picture) {
+    let boundaries = Boundaries::of(timeline);
+    let groups = sites::groups(&boundaries);
+    let judgement = verdict::judge(&boundaries, &groups);
+    let sources = growth::sources(&boundaries, &groups, &judgement.findings);
+    let mut stacks = growth::by_stack(&sources);
+    let report = Report::judged(&boundaries, &groups, judgement, growth::totals(&stacks));
+    stacks.retain(|&(.., bytes)| bytes > 0);
+
+    let points = &timeline.points[timeline.shown_points()];
+    let ceiling = points.iter().rev().find_map(|point| {
+        let room = point.footprint.headroom?;
+        Some(Ceiling { room, bytes: room.free_bytes.saturating_add(point.footprint.host_bytes) })
+    });
+    let marks = report.epochs.iter().zip(boundaries.at().skip(1)).map(|(epoch, end)| Mark {
+        index: epoch.index,
+        label: epoch.label.clone(),
+        seconds: end.seconds,
+        host_bytes: epoch.host_bytes,
+    });
+    let picture = Picture {
+        samples: samples::thinned(points),
+        start_seconds: boundaries.at().next().map_or(0.0, |point| point.seconds),
+        epochs: marks.collect(),
+        ceiling,
+        rows: rows::of(&boundaries, &sources, &report),
+        processes: processes::of(&boundaries, &sources),
+        stacks,
+    };
+    (report, picture)
+}
+
+/// The means of `count` stretches of a series, or of each of its values if it has fewer.
+pub fn condensed(values: &[f64], count: usize) -> Vec<f64> {
+    let count = count.min(values.len());
+    let mean = |part: usize| {
+        let part = &values[part * values.len() / count..(part + 1) * values.len() / count];
+        part.iter().sum::<f64>() / part.len() as f64
+    };
+    (0..count).map(mean).collect()
+}

@@ -1,0 +1,57 @@
+//! The memory curve.
+
+use tracer_model::{Causes, DeviceUse};
+
+use crate::timeline::Point;
+
+const MAX_SAMPLES: usize = 600;
+
+/// The job's memory at one moment.
+pub struct Sample {
+    /// Since the trace began.
+    pub seconds: f64,
+    /// Its RAM.
+    pub host_bytes: u64,
+    /// The most since the sample before.
+    pub peak_bytes: u64,
+    /// That RAM by cause, if the page tables were walked then.
+    pub causes: Option<Causes>,
+    /// The page cache that it had caused.
+    pub page_cache_bytes: u64,
+    /// Its GPUs, each with its peak since the sample before.
+    pub devices: Vec<DeviceUse>,
+}
+
+/// Keeps the first point and the last, and every peak.
+pub(super) fn thinned(points: &[Point]) -> Vec<Sample> {
+    let [first, between @ .., last] = points else { return points.chunks(1).map(sample).collect() };
+    let between = between.chunks(between.len().div_ceil(MAX_SAMPLES).max(1));
+    [std::slice::from_ref(first)]
+        .into_iter()
+        .chain(between)
+        .chain([std::slice::from_ref(last)])
+        .map(sample)
+        .collect()
+}
+
+/// One for some points: the last that was walked, if any was.
+fn sample(points: &[Point]) -> Sample {
+    let point =
+        points.iter().rfind(|point| point.footprint.causes.is_some()).unwrap_or(&points[points.len() - 1]);
+    let with_peak = |used: &DeviceUse| {
+        let alike =
+            points.iter().flat_map(|point| &point.devices).filter(|other| other.device == used.device);
+        DeviceUse { peak_bytes: alike.map(|other| other.peak_bytes).fold(used.live_bytes, u64::max), ..*used }
+    };
+    Sample {
+        seconds: point.seconds,
+        host_bytes: point.footprint.host_bytes,
+        peak_bytes: points
+            .iter()
+            .map(|point| point.footprint.peak_bytes)
+            .fold(point.footprint.host_bytes, u64::max),
+        causes: point.footprint.causes,
+        page_cache_bytes: point.footprint.page_cache_bytes,
+        devices: point.devices.iter().map(with_peak).collect(),
+    }
+}

@@ -1,0 +1,99 @@
+//! Each epoch's own figures.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use tracer_model::{Amount, Causes, DeviceUse, Pool, StackId};
+
+use super::FrameView;
+use crate::boundaries::Boundaries;
+use crate::sites::{Group, Kind};
+
+const PEAK_SITES: usize = 3;
+
+/// One epoch.
+#[derive(Debug, Serialize)]
+pub struct EpochSummary {
+    /// Counted from 1.
+    pub index: usize,
+    /// The text of the mark that began it.
+    pub label: String,
+    /// Its length.
+    pub seconds: f64,
+    /// The job's RAM at its end.
+    pub host_bytes: u64,
+    /// GPU memory allocated during the trace and live at its end.
+    pub device_bytes: i64,
+    /// The same for pinned memory.
+    pub pinned_bytes: i64,
+    /// Each GPU at its end, with its peak within it.
+    pub devices: Vec<DeviceUse>,
+    /// The change in live allocations in RAM.
+    pub live_growth: i64,
+    /// The job's most RAM within it.
+    pub peak_bytes: u64,
+    /// The sites that had gained most at that time.
+    pub peak_sites: Vec<PeakSite>,
+    /// The job's pages at its end, if they were walked then.
+    pub causes: Option<Causes>,
+    /// The page cache that the job had caused by then.
+    pub page_cache_bytes: u64,
+    /// Its step counter then.
+    pub step: Option<u64>,
+}
+
+/// A site's part in an epoch's peak.
+#[derive(Debug, Serialize)]
+pub struct PeakSite {
+    /// The site.
+    pub site: FrameView,
+    /// What it had gained within the epoch.
+    pub bytes: i64,
+}
+
+/// The largest parts of each epoch's peak.
+fn peak_sites(boundaries: &Boundaries<'_>, groups: &[Group<'_>]) -> Vec<Vec<(i64, StackId)>> {
+    let mut epochs = vec![Vec::new(); boundaries.points.len() + 1];
+    for group in groups.iter().filter(|group| group.kind == Kind::Clue(Pool::AtPeak)) {
+        let mut sums = BTreeMap::<usize, Amount>::new();
+        for &(point, amount) in group.histories().flat_map(|history| &history.changes) {
+            *sums.entry(boundaries.points.partition_point(|&end| end < point as usize)).or_default() +=
+                amount;
+        }
+        sums.into_iter().for_each(|(epoch, sum)| epochs[epoch].push((sum.bytes, group.parts[0].stack)));
+    }
+    epochs.iter_mut().for_each(|sites| sites.sort_by(|a, b| b.cmp(a)));
+    epochs
+}
+
+pub(super) fn list(boundaries: &Boundaries<'_>, groups: &[Group<'_>]) -> Vec<EpochSummary> {
+    let (timeline, live) = (boundaries.timeline, boundaries.live(Pool::is_in_ram));
+    let (peaks, peak_sites) = (boundaries.peaks(), peak_sites(boundaries, groups));
+    let peak_site =
+        |&(bytes, stack): &(i64, StackId)| Some(PeakSite { site: timeline.site(stack)?.into(), bytes });
+    let [device, pinned] = [Pool::Device, Pool::PageLocked].map(|wanted| {
+        let own =
+            timeline.histories().filter(|((stack, pool, _), _)| *pool == wanted && *stack != StackId::OLDER);
+        boundaries.levels(own.map(|(_, history)| history), |amount| amount.bytes)
+    });
+    let summary = |index: usize| {
+        let (start, end) =
+            (&timeline.points[boundaries.points[index - 1]], &timeline.points[boundaries.points[index]]);
+        EpochSummary {
+            index: index + timeline.narrowed.as_ref().map_or(0, |narrowed| narrowed.left_out[0]),
+            label: end.epoch.as_ref().map(|epoch| epoch.label.clone()).unwrap_or_default(),
+            seconds: end.seconds - start.seconds,
+            host_bytes: end.footprint.host_bytes,
+            device_bytes: device[index] as i64,
+            pinned_bytes: pinned[index] as i64,
+            devices: boundaries.devices_in(index),
+            live_growth: (live[index] - live[index - 1]) as i64,
+            peak_bytes: peaks[index - 1] as u64,
+            peak_sites: peak_sites[index].iter().filter_map(peak_site).take(PEAK_SITES).collect(),
+            causes: end.footprint.causes,
+            page_cache_bytes: end.footprint.page_cache_bytes,
+            step: end.step.map(|step| step.count),
+        }
+    };
+    (1..boundaries.points.len()).map(summary).collect()
+}

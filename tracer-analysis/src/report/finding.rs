@@ -1,0 +1,309 @@
+//! One cause of growth, with its site.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+use tracer_model::blame::{self, Rank};
+use tracer_model::{Amount, Frame, Language, Memory, Pid, Pool, Role, StackEnd, StackId};
+
+use super::advice::{advice, fix};
+use super::forecast::Pace;
+use super::holder::{Answer, HolderView};
+use super::{Cause, Verdict};
+use crate::boundaries::Boundaries;
+use crate::sites::{Kind, Part, Site};
+use crate::timeline::{History, Timeline};
+use crate::trend::{self, Shape};
+use crate::verdict::Judged;
+
+/// Processes that are listed per finding.
+const MAX_PIDS: usize = 256;
+/// Allocations that are spread evenly over an epoch deviate by 0.29 of it.
+const BURST_SPREAD: f64 = 0.15;
+/// With fewer ticks than this, an epoch's estimates have no phase.
+const MIN_TICKS: usize = 5;
+/// How far out a site's share of a class can be, since windows see only moments of each.
+const ROUGH_FACTOR: f64 = 2.0;
+
+/// How a finding's figures were obtained.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Evidence {
+    /// Every block was counted.
+    Exact,
+    /// Small blocks were sampled and weighted.
+    Sampled,
+    /// The site is likely rather than certain: page faults or holes point to it, it made an allocator
+    /// grow, it replaced older blocks, or it was seen only in windows.
+    Inferred,
+}
+
+/// When in an epoch a site allocates what it keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    /// In the first quarter.
+    Start,
+    /// In one burst between that and the last.
+    Middle,
+    /// In the last quarter.
+    End,
+    /// All through it.
+    Throughout,
+}
+
+/// A cause of growth.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    /// What its growth amounts to.
+    pub verdict: Verdict,
+    /// What grows.
+    pub cause: Cause,
+    /// Where the memory lives.
+    pub memory: Memory,
+    /// The GPUs on which it grows, where they are known.
+    pub devices: Vec<u32>,
+    /// The rate; 0 once growth has stopped.
+    pub bytes_per_epoch: i64,
+    /// The rate's 95% interval, where growth is firm.
+    pub bytes_per_epoch_interval: Option<[i64; 2]>,
+    /// The rate in time.
+    pub bytes_per_hour: i64,
+    /// The rate in steps, if the job prints a counter.
+    pub bytes_per_1000_steps: Option<i64>,
+    /// The rate in blocks.
+    pub blocks_per_epoch: f64,
+    /// The rate of the heap holes that its blocks pin, beyond `bytes_per_epoch`.
+    pub holes_per_epoch: i64,
+    /// The growth over the judged epochs; or the height of what comes and goes within one.
+    pub bytes: i64,
+    /// In how many of them it grew.
+    pub growing_epochs: usize,
+    /// The usual number of epochs between steps, where they are regular.
+    pub period: Option<usize>,
+    /// When in an epoch it grows, where epochs are the job's own.
+    pub phase: Option<Phase>,
+    /// For how many epochs it has been flat, where it has stopped.
+    pub resting_epochs: Option<usize>,
+    /// Whether the rate is falling.
+    pub slowing: bool,
+    /// How the figures were obtained.
+    pub evidence: Evidence,
+    /// Whether the budget had turned its probes off for part of it, so that only totals were followed.
+    pub estimated: bool,
+    /// Whether older blocks of its size were being freed, so that it may be a full cache beside the real site.
+    pub ambiguous: bool,
+    /// The processes in which it grows.
+    pub pids: Vec<Pid>,
+    /// Their roles, each once.
+    pub roles: Vec<String>,
+    /// The machines on which it grows, where the job has several.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<String>,
+    /// What to do.
+    pub advice: &'static str,
+    /// The frame to read first.
+    pub site: Option<FrameView>,
+    /// The site's stack that grew most, innermost frame first.
+    pub stack: Vec<FrameView>,
+    /// The position of the site in `stack`.
+    pub site_index: Option<usize>,
+    /// Why the stack's native frames end where they do.
+    pub stack_end: StackEnd,
+    /// What keeps the memory alive, if that was confirmed.
+    pub holder: Option<HolderView>,
+    /// Otherwise why not, if a holder was to be expected.
+    pub holder_reason: Option<String>,
+    /// Whether nothing points to the blocks any more.
+    pub lost: bool,
+    /// Each of the site's stacks that grew, with its share.
+    #[serde(skip)]
+    pub(crate) shares: Vec<(StackId, f64)>,
+}
+
+/// A frame as reports show it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct FrameView {
+    /// The function.
+    pub function: Option<String>,
+    /// The source file.
+    pub file: Option<String>,
+    /// The line.
+    pub line: Option<u32>,
+    /// The text of the line.
+    pub source: Option<String>,
+    /// The file name of the program or library.
+    pub module: Option<String>,
+    /// The address in it.
+    pub offset: Option<u64>,
+    /// The language.
+    pub language: Language,
+    /// Whether the call was inlined into the next frame.
+    pub inlined: bool,
+    /// How telling it is.
+    #[serde(skip)]
+    pub rank: Rank,
+}
+
+impl From<&Frame> for FrameView {
+    fn from(frame: &Frame) -> Self {
+        Self {
+            function: frame.function.clone(),
+            file: frame.file.clone(),
+            line: frame.line,
+            source: frame.source.clone(),
+            module: frame.module.as_deref().map(|path| blame::file_name(path).to_owned()),
+            offset: frame.offset,
+            language: frame.language,
+            inlined: frame.inlined,
+            rank: blame::rank(frame),
+        }
+    }
+}
+
+impl Finding {
+    pub(super) fn of(boundaries: &Boundaries<'_>, judged: &Judged<'_>, pace: &Pace) -> Self {
+        let (timeline, parts) = (boundaries.timeline, &judged.parts());
+        let (mut total, mut by_stack, mut by_pid) = (Amount::default(), BTreeMap::new(), BTreeMap::new());
+        for Part { stack, pool, pid, history } in parts {
+            let change = history.change(&judged.points);
+            total += change;
+            *by_stack.entry((*stack, *pool)).or_insert(0.0) += change.growth() as f64;
+            *by_pid.entry(*pid).or_insert(0.0) += change.growth() as f64;
+        }
+        let notable = by_stack.iter().filter(|(_, grown)| **grown > total.growth().max(0) as f64 / 100.0);
+        let devices: BTreeSet<_> =
+            notable.filter_map(|(&(stack, _), _)| timeline.device(stack)).chain(judged.device).collect();
+        let grown = || by_stack.iter().filter(|(_, grown)| **grown > 0.0);
+        let all: f64 = grown().map(|(_, grown)| grown).sum();
+        let mut shares: Vec<_> = grown().map(|(&(stack, _), grown)| (stack, grown / all)).collect();
+        // Of sites that were judged together, none is known to be the one.
+        let is_merged = judged.group.is_some_and(|group| group.merged > 0);
+        let heaviest = by_stack.into_iter().max_by(|a, b| f64::total_cmp(&a.1, &b.1)).filter(|_| !is_merged);
+        let (stack, pool) = heaviest.map_or((StackId::UNKNOWN, Pool::Heap), |(key, _)| key);
+        shares.extend((all == 0.0).then_some((stack, 1.0)));
+        let frames = timeline.frames(stack);
+        let largest = by_pid.values().copied().fold(0.0, f64::max);
+        let pids = by_pid.into_iter().filter(|&(_, grown)| grown > largest / 10.0).map(|(pid, _)| pid);
+        let pids: Vec<Pid> = pids.take(MAX_PIDS).collect();
+        let growth = if let Shape::Growing(growth) = judged.shape { Some(growth) } else { None };
+        let rate = match judged.shape {
+            Shape::Unsettled { bytes, .. } => bytes / boundaries.epochs().max(1) as f64,
+            _ => judged.rate(),
+        };
+        let has_blocks = judged.cause == Cause::Allocations && total.bytes > 0;
+        let is_guess = judged.group.is_some_and(|group| {
+            group.site == Site::Arenas || matches!(group.kind, Kind::Clue(clue) if !matches!(clue, Pool::AtPeak | Pool::AtDevicePeak))
+        });
+        let (estimates, rest): (Vec<Part<'_>>, _) = parts.iter().partition(|part| part.history.is_estimated);
+        let [estimated, seen] = [estimates, rest].map(|parts| {
+            parts.iter().map(|part| part.history.change(&judged.points).growth() as f64).sum::<f64>()
+        });
+        let is_estimated = estimated.abs() > seen.abs() / 20.0;
+        let is_mostly = |figure: fn(&History) -> f64| {
+            is_estimated
+                && parts.iter().map(|part| figure(part.history)).sum::<f64>() > (estimated + seen).abs() / 2.0
+        };
+        let answer = Answer::of(timeline, judged);
+        let leeway = if is_mostly(|history| history.rough_bytes) { ROUGH_FACTOR } else { 1.0 };
+        Self {
+            verdict: judged.verdict,
+            cause: judged.cause,
+            memory: judged.memory,
+            devices: devices.into_iter().collect(),
+            bytes_per_epoch: rate.round() as i64,
+            bytes_per_epoch_interval: growth
+                .map(|growth| [(growth.slope.low / leeway) as i64, (growth.slope.high * leeway) as i64]),
+            bytes_per_hour: (rate * 3600.0 / pace.seconds) as i64,
+            bytes_per_1000_steps: pace.steps.map(|steps| (rate * 1000.0 / steps) as i64),
+            blocks_per_epoch: if has_blocks {
+                rate * total.blocks.max(0) as f64 / total.bytes as f64
+            } else {
+                0.0
+            },
+            holes_per_epoch: judged.holes as i64,
+            bytes: judged.gained() as i64,
+            growing_epochs: judged.epochs,
+            period: growth.filter(|growth| growth.is_periodic && !is_estimated).map(|growth| growth.period),
+            phase: growth.and_then(|_| phase(boundaries, parts)),
+            resting_epochs: if let Shape::Filled { rest, .. } = judged.shape { Some(rest) } else { None },
+            slowing: matches!(judged.shape, Shape::Unsettled { slowing: true, .. }),
+            estimated: is_estimated,
+            ambiguous: judged.cause == Cause::Allocations
+                && growth.is_some()
+                && (total.replaced > total.bytes.max(0) / 3 || is_mostly(|history| history.ambiguous_bytes)),
+            evidence: if is_guess
+                || estimated > 4.0 * seen.max(0.0)
+                || total.replaced > total.bytes / 2
+                || pool == Pool::Mapping && grew_an_allocator(&frames)
+            {
+                Evidence::Inferred
+            } else if is_estimated || parts.iter().any(|part| part.history.sampled) {
+                Evidence::Sampled
+            } else {
+                Evidence::Exact
+            },
+            roles: timeline.roles(&pids),
+            pids,
+            advice: fix(judged, &answer).unwrap_or_else(|| advice(timeline, judged, &frames)),
+            site: timeline.site(stack).map(FrameView::from),
+            site_index: blame::site(&frames),
+            stack: frames.into_iter().map(FrameView::from).collect(),
+            stack_end: timeline.stack(stack).map_or(StackEnd::NotCopied, |stack| stack.end),
+            holder: answer.holder,
+            holder_reason: answer.reason,
+            lost: answer.is_lost,
+            nodes: Vec::new(),
+            shares,
+        }
+    }
+}
+
+/// When the parts allocated what they kept in the epoch between two points: bytes, mean and spread.
+fn timings(timeline: &Timeline, parts: &[Part<'_>], [start, end]: [usize; 2]) -> Vec<[f64; 3]> {
+    let timed = timeline.points[end].epoch.iter().flat_map(|epoch| &epoch.timings);
+    // The parts are in order of stack.
+    let timed = timed.filter(|timing| parts.binary_search_by_key(&timing.stack, |part| part.stack).is_ok());
+    let timed = timed.map(|timing| [timing.bytes as f64, timing.mean_seconds, timing.spread_seconds]);
+    // An estimate is timed only by the ticks.
+    let estimates = parts.iter().filter(|part| part.history.is_estimated && end - start >= MIN_TICKS);
+    let ticked =
+        estimates.flat_map(|part| part.history.within(&(start + 1..end + 1))).map(|&(point, amount)| {
+            let [from, to] = [point - 1, point].map(|point| timeline.points[point as usize].seconds);
+            [amount.bytes as f64, (from + to) / 2.0 - timeline.points[start].seconds, 0.0]
+        });
+    timed.chain(ticked).collect()
+}
+
+fn phase(boundaries: &Boundaries<'_>, parts: &[Part<'_>]) -> Option<Phase> {
+    let (timeline, mut means, mut spreads) = (boundaries.timeline, Vec::new(), Vec::new());
+    for pair in boundaries.points.windows(2).filter(|_| !boundaries.clock.is_arbitrary()) {
+        let seconds = timeline.points[pair[1]].seconds - timeline.points[pair[0]].seconds;
+        let (mut bytes, mut sum, mut squares) = (0.0, 0.0, 0.0);
+        for [weight, mean, spread] in timings(timeline, parts, [pair[0], pair[1]]) {
+            (bytes, sum, squares) =
+                (bytes + weight, sum + weight * mean, squares + weight * (mean * mean + spread * spread));
+        }
+        if bytes > 0.0 && seconds > 0.0 {
+            means.push(sum / bytes / seconds);
+            spreads.push((squares / bytes - (sum / bytes).powi(2)).max(0.0).sqrt() / seconds);
+        }
+    }
+    (means.len() >= 2).then(|| match trend::median(means) {
+        _ if trend::median(spreads) > BURST_SPREAD => Phase::Throughout,
+        ..0.25 => Phase::Start,
+        ..0.75 => Phase::Middle,
+        _ => Phase::End,
+    })
+}
+
+/// Whether a mapping was made by an allocator that had run out, on behalf of whoever asked next.
+fn grew_an_allocator(frames: &[&Frame]) -> bool {
+    let mut plumbing = frames.iter().take_while(|frame| blame::rank(frame) == Rank::Plumbing);
+    plumbing.any(|frame| {
+        let names = [&frame.function, &frame.module]
+            .map(|name| blame::file_name(name.as_deref().unwrap_or_default()));
+        frame.role == Role::Interpreter
+            || names.iter().any(|name| name.contains("alloc") || name.contains("memalign"))
+    })
+}

@@ -1,0 +1,223 @@
+//! The answer, in the form that every view shows. Its JSON is a public interface: add, never change.
+
+mod advice;
+mod breakdown;
+mod epochs;
+mod finding;
+mod forecast;
+mod holder;
+mod nodes;
+mod notices;
+mod refusals;
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use tracer_model::{Amount, Clock, Counters, Ending, Member, Notice, Overhead, Pid, Pool, StackId};
+
+use crate::boundaries::Boundaries;
+use crate::growth::{self, Measure, Total};
+use crate::sites::{self, Group};
+use crate::timeline::Timeline;
+use crate::trend::{self, MIN_GROWTH};
+use crate::verdict::{self, Judgement};
+pub use crate::verdict::{Cause, Verdict};
+pub use breakdown::Breakdown;
+pub use epochs::{EpochSummary, PeakSite};
+pub use finding::{Evidence, Finding, FrameView, Phase};
+pub use forecast::{Forecast, Pace};
+pub use holder::{HolderView, TypeView};
+pub use nodes::{Node, Part};
+pub use refusals::{Holding, OutOfMemory};
+
+/// The version of the JSON layout.
+pub const SCHEMA: u32 = 1;
+const MAX_FINDINGS: usize = 50;
+/// The notices that say that some of the job's memory was not looked at.
+const UNSEEN: [&str; 3] = ["heap_unseen", "probe_failed", "process_denied"];
+
+/// The whole answer.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    /// [`SCHEMA`].
+    pub schema: u32,
+    /// The job's verdict.
+    pub verdict: Verdict,
+    /// Why it is `inconclusive`, with what to do next.
+    pub doubts: Vec<String>,
+    /// The processes that the kernel killed for memory.
+    pub killed: Vec<Member>,
+    /// The latest allocations that failed for lack of GPU or pinned memory.
+    pub out_of_memory: Vec<OutOfMemory>,
+    /// What was traced.
+    pub job: Job,
+    /// What ended the epochs below.
+    pub clock: Clock,
+    /// Their length.
+    pub pace: Pace,
+    /// The epochs that were judged.
+    pub epochs: Vec<EpochSummary>,
+    /// Most important first.
+    pub findings: Vec<Finding>,
+    /// Growth per epoch, by cause.
+    pub breakdown: Breakdown,
+    /// What stacks have gained and released over the epochs.
+    pub growth: BTreeMap<Measure, Total>,
+    /// When RAM runs out, if it keeps growing and the limit is known.
+    pub forecast: Option<Forecast>,
+    /// The same for the GPU that fills first.
+    pub device_forecast: Option<Forecast>,
+    /// The smallest leak, in bytes per epoch, that this many epochs would have shown.
+    pub detection_limit: Option<i64>,
+    /// What was allocated during the trace and still live at its end, by pool.
+    pub outstanding: BTreeMap<Pool, Outstanding>,
+    /// What tracing cost the job, where that is known.
+    pub overhead: Option<Overhead>,
+    /// Caveats.
+    pub notices: Vec<Notice>,
+    /// Events that the kernel could not deliver.
+    pub lost_events: u64,
+    /// Totals and overflow counts.
+    pub counters: Counters,
+    /// Why the trace ended; null if the recording stops short.
+    pub ending: Option<Ending>,
+    /// The machines of a job that has several.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<Node>,
+    /// Why the job could not be called healthy even without its findings.
+    #[serde(skip)]
+    pub(crate) gaps: Vec<String>,
+    /// The findings that are not listed, and are not known to be harmless.
+    #[serde(skip)]
+    pub(crate) unlisted_causes: u64,
+}
+
+/// What was traced.
+#[derive(Debug, Serialize)]
+pub struct Job {
+    /// The root process.
+    pub pid: Pid,
+    /// Its command line.
+    pub command: Vec<String>,
+    /// The machine.
+    pub host: String,
+    /// When the trace began, in seconds since 1970.
+    pub started_unix: u64,
+    /// How long it ran.
+    pub seconds: f64,
+    /// The most RAM that it had at any time.
+    pub peak_bytes: u64,
+    /// The same for tensors and other blocks on any one GPU.
+    pub device_peak_bytes: u64,
+    /// Whether every block was tracked.
+    pub exact: bool,
+    /// What saw it: `probes`, `sampler`, both or neither.
+    pub sources: Vec<&'static str>,
+    /// The last process to have each role.
+    pub processes: Vec<Member>,
+}
+
+/// Live memory.
+#[derive(Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Outstanding {
+    /// Its bytes.
+    pub bytes: i64,
+    /// Its blocks.
+    pub blocks: i64,
+}
+
+impl Report {
+    /// What the trace could not look at.
+    pub(crate) fn blind_spots(&self) -> impl Iterator<Item = &Notice> {
+        self.notices.iter().filter(|notice| UNSEEN.contains(&notice.code.as_str()))
+    }
+
+    /// Judges a trace as it stands.
+    pub fn of(timeline: &Timeline) -> Self {
+        let boundaries = Boundaries::of(timeline);
+        let groups = sites::groups(&boundaries);
+        let judgement = verdict::judge(&boundaries, &groups);
+        let stacks = growth::by_stack(&growth::sources(&boundaries, &groups, &judgement.findings));
+        Self::judged(&boundaries, &groups, judgement, growth::totals(&stacks))
+    }
+
+    pub(crate) fn judged(
+        boundaries: &Boundaries<'_>,
+        groups: &[Group<'_>],
+        judgement: Judgement<'_>,
+        growth: BTreeMap<Measure, Total>,
+    ) -> Self {
+        let (timeline, epochs, pace) =
+            (boundaries.timeline, epochs::list(boundaries, groups), Pace::of(boundaries));
+        let listed = judgement.findings.iter().take(MAX_FINDINGS);
+        let (snapshot, devices) =
+            (&timeline.snapshot, timeline.points.iter().flat_map(|point| &point.devices));
+        let unlisted = judgement.findings.iter().skip(MAX_FINDINGS);
+        Self {
+            schema: SCHEMA,
+            verdict: judgement.verdict,
+            killed: timeline.kills.iter().map(|&(pid, _)| timeline.member(pid)).collect(),
+            out_of_memory: refusals::list(timeline, groups),
+            job: Job {
+                pid: snapshot.pid,
+                command: snapshot.command.clone(),
+                host: snapshot.host.clone(),
+                started_unix: snapshot.started_unix,
+                seconds: timeline.points.last().map_or(0.0, |point| point.seconds),
+                peak_bytes: timeline.points.iter().map(|point| point.footprint.peak_bytes).max().unwrap_or(0),
+                device_peak_bytes: devices
+                    .map(|used| used.peak_bytes.saturating_add(used.outside_bytes))
+                    .max()
+                    .unwrap_or(0),
+                exact: snapshot.exact && timeline.counters.thinnings == 0,
+                sources: [("probes", !snapshot.without_probes), ("sampler", snapshot.with_sampler)]
+                    .into_iter()
+                    .filter_map(|(name, used)| used.then_some(name))
+                    .collect(),
+                processes: timeline.cast(),
+            },
+            clock: boundaries.clock,
+            forecast: Forecast::of(boundaries, &judgement.findings, &pace),
+            device_forecast: Forecast::on_devices(boundaries, &judgement.findings, &pace),
+            detection_limit: (!epochs.is_empty())
+                .then(|| (least_growth(boundaries, groups) / epochs.len() as f64) as i64),
+            outstanding: outstanding(timeline),
+            overhead: timeline.overhead,
+            notices: notices::list(timeline, judgement.remarks, judgement.findings.len()),
+            doubts: judgement.doubts,
+            gaps: judgement.gaps,
+            unlisted_causes: unlisted.filter(|finding| finding.verdict <= Verdict::Inconclusive).count()
+                as u64,
+            nodes: Vec::new(),
+            lost_events: timeline.counters.lost_events,
+            counters: timeline.counters,
+            ending: timeline.ending,
+            epochs,
+            findings: listed.map(|judged| Finding::of(boundaries, judged, &pace)).collect(),
+            breakdown: Breakdown::of(boundaries),
+            growth,
+            pace,
+        }
+    }
+}
+
+/// A count of the heap includes the blocks in flight, so a leak of their size must stand out from them.
+fn least_growth(boundaries: &Boundaries<'_>, groups: &[Group<'_>]) -> f64 {
+    let estimated = groups.iter().filter(|group| group.histories().any(|history| history.is_estimated));
+    let noise =
+        estimated.map(|group| trend::largest_drop(&boundaries.levels(group.histories(), Amount::growth)));
+    noise.fold(MIN_GROWTH, |least, noise| least.max(2.0 * noise))
+}
+
+fn outstanding(timeline: &Timeline) -> BTreeMap<Pool, Outstanding> {
+    let mut sums = BTreeMap::from(
+        [Pool::Heap, Pool::Mapping, Pool::Shared, Pool::Device, Pool::PageLocked, Pool::Pooled, Pool::Arena]
+            .map(|pool| (pool, Amount::default())),
+    );
+    for (&(_, pool, _), history) in
+        timeline.histories().filter(|((stack, pool, _), _)| *stack != StackId::OLDER && !pool.is_clue())
+    {
+        history.changes.iter().for_each(|&(_, amount)| *sums.entry(pool).or_default() += amount);
+    }
+    sums.into_iter().map(|(pool, sum)| (pool, Outstanding { bytes: sum.bytes, blocks: sum.blocks })).collect()
+}

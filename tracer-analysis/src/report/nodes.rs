@@ -1,0 +1,270 @@
+//! Joins the reports of one job's nodes. Each is judged on its own clock, and its rates are then
+//! put in the epochs of one: often only the first rank prints any.
+
+use serde::Serialize;
+use tracer_model::blame::file_name;
+use tracer_model::{Clock, Ending, Notice, Pid};
+
+use super::{Finding, Forecast, Report, Verdict};
+
+/// Traces that are started and stopped together differ in length by less than this.
+const STOPPING_SECONDS: f64 = 30.0;
+
+/// One machine's part in a job.
+#[derive(Debug, Serialize)]
+pub struct Node {
+    /// Its name in the findings.
+    pub name: String,
+    /// Its root process; null if it was never traced.
+    pub pid: Option<Pid>,
+    /// The verdict on it alone.
+    pub verdict: Verdict,
+    /// What ended its epochs.
+    pub clock: Option<Clock>,
+    /// How many were judged.
+    pub epochs: usize,
+    /// Why it dropped out, if it did.
+    pub dropped_out: Option<String>,
+}
+
+/// What is known of a node.
+pub struct Part {
+    /// See [`Node`].
+    pub name: String,
+    /// `None` if nothing came from it.
+    pub report: Option<Report>,
+    /// See [`Node`].
+    pub dropped_out: Option<String>,
+}
+
+fn scaled(figure: i64, factor: f64) -> i64 {
+    (figure as f64 * factor).round() as i64
+}
+
+fn is_same(a: &Finding, b: &Finding) -> bool {
+    fn place(finding: &Finding) -> Option<(Option<&str>, Option<u32>, Option<&str>)> {
+        let site = finding.site.as_ref()?;
+        let file = site.file.as_deref().map(file_name).or(site.module.as_deref());
+        Some((file, site.line, site.function.as_deref()))
+    }
+    (a.verdict, a.cause, a.memory, place(a)) == (b.verdict, b.cause, b.memory, place(b))
+}
+
+impl Finding {
+    fn rescale(&mut self, factor: f64) {
+        self.bytes_per_epoch = scaled(self.bytes_per_epoch, factor);
+        self.holes_per_epoch = scaled(self.holes_per_epoch, factor);
+        self.bytes_per_epoch_interval =
+            self.bytes_per_epoch_interval.map(|ends| ends.map(|end| scaled(end, factor)));
+        self.blocks_per_epoch *= factor;
+    }
+
+    fn absorb(&mut self, other: Self) {
+        let sum = |own: &mut i64, more: i64| *own = own.saturating_add(more);
+        sum(&mut self.bytes_per_epoch, other.bytes_per_epoch);
+        sum(&mut self.bytes_per_hour, other.bytes_per_hour);
+        sum(&mut self.holes_per_epoch, other.holes_per_epoch);
+        sum(&mut self.bytes, other.bytes);
+        self.blocks_per_epoch += other.blocks_per_epoch;
+        let steps = self.bytes_per_1000_steps.zip(other.bytes_per_1000_steps);
+        self.bytes_per_1000_steps = steps.map(|(own, more)| own.saturating_add(more));
+        let intervals = self.bytes_per_epoch_interval.zip(other.bytes_per_epoch_interval);
+        self.bytes_per_epoch_interval =
+            intervals.map(|(own, more)| [0, 1].map(|end| own[end].saturating_add(more[end])));
+        self.evidence = self.evidence.max(other.evidence);
+        self.estimated |= other.estimated;
+        self.ambiguous |= other.ambiguous;
+        self.pids.extend(other.pids);
+        self.nodes.extend(other.nodes);
+        for role in other.roles {
+            if !self.roles.contains(&role) {
+                self.roles.push(role);
+            }
+        }
+    }
+}
+
+fn sooner(own: &mut Option<Forecast>, other: Option<Forecast>) {
+    *own = own.take().into_iter().chain(other).min_by(|a, b| a.seconds.total_cmp(&b.seconds));
+}
+
+impl Report {
+    /// Has everything say which node it is about, and count in epochs that are `factor` times its own.
+    fn place_on(&mut self, name: &str, factor: f64) {
+        for finding in &mut self.findings {
+            finding.nodes = vec![name.to_owned()];
+            finding.rescale(factor);
+        }
+        for forecast in [&mut self.forecast, &mut self.device_forecast].into_iter().flatten() {
+            (forecast.node, forecast.epochs) = (Some(name.to_owned()), forecast.epochs / factor);
+        }
+        self.killed.iter_mut().for_each(|member| member.role = format!("{} on {name}", member.role));
+        self.detection_limit = self.detection_limit.map(|limit| scaled(limit, factor));
+        self.breakdown.rates_mut().into_iter().for_each(|rate| *rate = scaled(*rate, factor));
+        let texts = self.doubts.iter_mut().chain(self.notices.iter_mut().map(|notice| &mut notice.message));
+        texts.for_each(|text| *text = format!("{name}: {text}"));
+    }
+
+    fn absorb(&mut self, mut other: Self) {
+        for finding in other.findings {
+            let is_twin =
+                |own: &&mut Finding| is_same(own, &finding) && own.nodes.last() != finding.nodes.last();
+            match self.findings.iter_mut().find(is_twin) {
+                Some(own) => own.absorb(finding),
+                None => self.findings.push(finding),
+            }
+        }
+        sooner(&mut self.forecast, other.forecast);
+        sooner(&mut self.device_forecast, other.device_forecast);
+        for (own, more) in self.breakdown.rates_mut().into_iter().zip(other.breakdown.rates_mut()) {
+            *own = own.saturating_add(*more);
+        }
+        other
+            .growth
+            .into_iter()
+            .for_each(|(measure, total)| *self.growth.entry(measure).or_default() += total);
+        self.detection_limit = self.detection_limit.max(other.detection_limit);
+        self.lost_events = self.lost_events.saturating_add(other.lost_events);
+        self.doubts.extend(other.doubts);
+        self.notices.extend(other.notices);
+        self.killed.extend(other.killed);
+        self.out_of_memory.extend(other.out_of_memory);
+        self.job.processes.extend(other.job.processes);
+    }
+
+    /// Why this node's trace fell short of the `longest`, unless it was meant to.
+    fn early_end(&self, longest: f64) -> Option<&'static str> {
+        match self.ending {
+            None => Some("its trace is cut short"),
+            Some(Ending::Failed) => Some("its daemon could not go on"),
+            Some(Ending::Stopped) if self.job.seconds + STOPPING_SECONDS < longest => {
+                Some("its trace was stopped early")
+            }
+            Some(_) => None,
+        }
+    }
+
+    /// One report for a job on several machines; `None` if nothing came from any.
+    ///
+    /// What is not summed or listed is that of the first node that has the job's own epochs.
+    pub fn of_nodes(mut parts: Vec<Part>) -> Option<Self> {
+        let longest =
+            parts.iter().flat_map(|part| &part.report).map(|report| report.job.seconds).fold(0.0, f64::max);
+        for part in parts.iter_mut().filter(|part| part.dropped_out.is_none()) {
+            part.dropped_out =
+                part.report.as_ref().and_then(|report| report.early_end(longest)).map(str::to_owned);
+        }
+        let node = |Part { name, report, dropped_out }: &Part| Node {
+            name: name.clone(),
+            pid: report.as_ref().map(|report| report.job.pid),
+            verdict: report.as_ref().map_or(Verdict::Inconclusive, |report| report.verdict),
+            clock: report.as_ref().map(|report| report.clock),
+            epochs: report.as_ref().map_or(0, |report| report.epochs.len()),
+            dropped_out: dropped_out.clone(),
+        };
+        let nodes: Vec<Node> = parts.iter().map(node).collect();
+        let mut reports: Vec<_> =
+            parts.into_iter().filter_map(|part| Some((part.name, part.report?))).collect();
+        reports.sort_by_key(|(_, report)| {
+            (report.epochs.is_empty(), report.clock.is_arbitrary(), report.ending.is_none())
+        });
+        let (clock, seconds) = reports.first().map(|(_, lead)| (lead.clock, lead.pace.seconds))?;
+        let placed = |(name, mut report): (String, Self)| {
+            let is_in_step = report.clock == clock && !clock.is_arbitrary();
+            let factor =
+                Some(seconds / report.pace.seconds).filter(|factor| factor.is_normal() && !is_in_step);
+            report.place_on(&name, factor.unwrap_or(1.0));
+            report
+        };
+        let mut whole = reports.into_iter().map(placed).reduce(|mut whole, other| {
+            whole.absorb(other);
+            whole
+        })?;
+        whole.findings.sort_by_key(|finding| {
+            let size = finding
+                .bytes
+                .saturating_add(finding.holes_per_epoch.saturating_mul(whole.epochs.len() as i64));
+            (Some(finding.verdict).filter(|verdict| !verdict.is_harmful()), std::cmp::Reverse(size))
+        });
+        let losses = nodes
+            .iter()
+            .filter_map(|node| Some(format!("{} dropped out: {}.", node.name, node.dropped_out.as_ref()?)));
+        let harm =
+            whole.findings.first().map(|finding| finding.verdict).filter(|verdict| verdict.is_harmful());
+        if harm.is_some() {
+            let doubts = whole.doubts.drain(..).map(|message| ("remark", message));
+            let notices = losses.map(|message| ("node_lost", message)).chain(doubts);
+            whole.notices.extend(notices.map(|(code, message)| Notice::remark(code, message)));
+        } else {
+            whole.doubts.extend(losses);
+        }
+        let doubt = (!whole.doubts.is_empty()).then_some(Verdict::Inconclusive);
+        whole.verdict = harm.or(doubt).or(nodes.iter().map(|node| node.verdict).min())?;
+        whole.nodes = nodes;
+        Some(whole)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::made_up::{Job, MIB, Site};
+    use tracer_model::Update;
+
+    const SITE: Site = Site::new("/job/train.py", 7, "step", "kept.append(x)");
+
+    fn joined(parts: Vec<(Job, Option<&str>)>) -> Report {
+        let part = |((job, problem), number): ((Job, Option<&str>), u32)| Part {
+            name: format!("n{number}"),
+            report: Some(Report::of(&job.end())),
+            dropped_out: problem.map(str::to_owned),
+        };
+        Report::of_nodes(parts.into_iter().zip(0..).map(part).collect()).unwrap()
+    }
+
+    #[test]
+    fn a_silent_nodes_leak_is_given_in_the_epochs_of_one_that_prints() {
+        let silent = Job::new([SITE]).on(Clock::Interval).lasting(2.0, 20, &[1]);
+        let report = joined(vec![(silent, None), (Job::new([SITE]).lasting(8.0, 5, &[0]), None)]);
+        assert_eq!((report.verdict, report.clock, report.epochs.len()), (Verdict::Leak, Clock::Output, 5));
+        assert_eq!(
+            (report.findings[0].bytes_per_epoch, &report.findings[0].nodes[..]),
+            (4 * MIB, &["n0".into()][..])
+        );
+    }
+
+    #[test]
+    fn a_site_that_leaks_on_several_nodes_is_one_finding() {
+        let report = joined([2, 0, 3].map(|rate| (Job::new([SITE]).epochs(6, &[rate]), None)).into());
+        let [finding] = &report.findings[..] else { panic!("{:?}", report.findings) };
+        assert_eq!((finding.bytes_per_epoch, finding.nodes.join(" ")), (5 * MIB, "n0 n2".into()));
+    }
+
+    #[test]
+    fn a_node_whose_daemon_was_stopped_has_dropped_out() {
+        let part = |count| Part {
+            name: String::new(),
+            report: Some(Report::of(
+                &Job::new([SITE]).epochs(count, &[0]).then(Update::End(Ending::Stopped)).timeline,
+            )),
+            dropped_out: None,
+        };
+        let verdict = |count| Report::of_nodes(vec![part(60), part(count)]).unwrap().verdict;
+        assert_eq!([58, 6].map(verdict), [Verdict::Steady, Verdict::Inconclusive]);
+    }
+
+    #[test]
+    fn a_job_that_has_lost_a_node_can_leak_but_not_be_steady() {
+        let with = |rate| {
+            joined(vec![
+                (Job::new([SITE]).epochs(6, &[rate]), None),
+                (Job::new([SITE]).epochs(6, &[0]), Some("no route")),
+            ])
+        };
+        assert_eq!(
+            (with(0).verdict, with(0).doubts),
+            (Verdict::Inconclusive, vec!["n1 dropped out: no route.".into()])
+        );
+        assert_eq!((with(2).verdict, with(2).notices[0].code.as_str()), (Verdict::Leak, "node_lost"));
+    }
+}

@@ -1,0 +1,46 @@
+//! A report's caveats, with what each limit has cost.
+
+use tracer_model::Notice;
+
+use super::MAX_FINDINGS;
+use crate::boundaries::Narrowed;
+use crate::timeline::Timeline;
+
+pub(super) fn list(timeline: &Timeline, remarks: Vec<String>, sites: usize) -> Vec<Notice> {
+    let counters = timeline.counters;
+    let overflows = [
+        (counters.lost_events, "events were lost, so the verdict rests on the job's measured memory too"),
+        (counters.lost_stacks, "blocks have no stack, because the daemon could not keep up"),
+        (counters.lost_output, "writes were not wholly searched for epochs"),
+        (counters.merged_epochs, "epochs were too short and were merged; choose a rarer mark"),
+        (counters.untraced_processes, "processes were not traced, because the job has too many"),
+        (
+            counters.untracked_mappings,
+            "mappings or GPU blocks were not tracked, because a process has too many",
+        ),
+        (
+            counters.uncounted_cache,
+            "additions to the page cache were not counted, because the job reads too many files",
+        ),
+        (
+            counters.unlisted_refusals.saturating_add(timeline.earlier_refusals),
+            "more failures for lack of GPU memory are not listed",
+        ),
+        (counters.thinnings, "times the ledger filled up and went on with a sparser sample"),
+        (timeline.dropped_updates, "updates at the end were left out, because the trace is too long to hold"),
+        (sites.saturating_sub(MAX_FINDINGS) as u64, "lesser findings are not listed"),
+    ];
+    let overflows = overflows.into_iter().filter(|&(count, _)| count > 0);
+    let overflows = overflows.map(|(count, what)| {
+        Notice::remark("overflow", format!("{} {what}.", tracer_model::units::count(count)))
+    });
+    let range = timeline.narrowed.iter().map(|Narrowed { points, left_out: [before, after], .. }| {
+        let last = before + points.len() - 1;
+        Notice::remark(
+            "range",
+            format!("This covers only epochs {} to {last} of {}.", before + 1, last + after),
+        )
+    });
+    let remarks = remarks.into_iter().map(|remark| Notice::remark("remark", remark));
+    range.chain(remarks).chain(timeline.notices.iter().cloned()).chain(overflows).collect()
+}

@@ -1,0 +1,77 @@
+//! Allocations that failed for lack of GPU memory, with the sites that held it.
+
+use serde::Serialize;
+use tracer_model::{DeviceUse, Gpu, Memory, Pid, Refusal};
+
+use super::FrameView;
+use crate::sites::{Group, Kind, Site};
+use crate::timeline::Timeline;
+
+const MAX_HOLDERS: usize = 5;
+
+/// A failure for lack of memory. The job may have caught it, and gone on.
+#[derive(Debug, Serialize)]
+pub struct OutOfMemory {
+    /// The process.
+    pub pid: Pid,
+    /// When, since the trace began.
+    pub seconds: f64,
+    /// What it lacked.
+    pub memory: Memory,
+    /// On which GPU.
+    pub device: Gpu,
+    /// What it asked for; 0 if that is not known.
+    pub bytes: u64,
+    /// The line that asked.
+    pub site: Option<FrameView>,
+    /// The job's memory on that GPU then.
+    pub usage: Option<DeviceUse>,
+    /// The sites that had gained most of it since the trace began.
+    pub held_by: Vec<Holding>,
+}
+
+/// A site's part in that.
+#[derive(Debug, Serialize)]
+pub struct Holding {
+    /// The site.
+    pub site: FrameView,
+    /// What it held.
+    pub bytes: i64,
+}
+
+fn holders(timeline: &Timeline, groups: &[Group<'_>], refusal: &Refusal, point: usize) -> Vec<Holding> {
+    let holding = |group: &Group<'_>| {
+        let is_there = |device: Gpu| device.zip(refusal.device).is_none_or(|(own, other)| own == other);
+        let parts = group.parts.iter().filter(|part| is_there(timeline.device(part.stack)));
+        let bytes = parts.map(|part| part.history.change(&(0..point + 1)).bytes).fold(0, i64::saturating_add);
+        Some(Holding { site: timeline.site(group.parts.first()?.stack)?.into(), bytes }).filter(|_| bytes > 0)
+    };
+    let alike = groups
+        .iter()
+        .filter(|group| group.kind == Kind::Allocated(refusal.memory) && group.site != Site::Older);
+    let mut holdings: Vec<_> = alike.filter_map(holding).collect();
+    holdings.sort_by_key(|holding| std::cmp::Reverse(holding.bytes));
+    holdings.truncate(MAX_HOLDERS);
+    holdings
+}
+
+pub(super) fn list(timeline: &Timeline, groups: &[Group<'_>]) -> Vec<OutOfMemory> {
+    let describe = |&(ref refusal, point): &(Refusal, usize)| {
+        let (&Refusal { pid, stack, memory, device, bytes }, then) = (refusal, &timeline.points[point]);
+        OutOfMemory {
+            pid,
+            seconds: then.seconds,
+            memory,
+            device,
+            bytes,
+            site: timeline.site(stack).map(FrameView::from),
+            usage: then
+                .devices
+                .iter()
+                .find(|used| used.device == device && memory == Memory::Device)
+                .copied(),
+            held_by: holders(timeline, groups, refusal, point),
+        }
+    };
+    timeline.refusals.iter().map(describe).collect()
+}

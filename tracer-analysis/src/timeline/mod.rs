@@ -1,0 +1,347 @@
+//! Folds a trace's updates into the history from which reports are made.
+
+mod names;
+mod recent;
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::ops::{Range, RangeInclusive};
+
+use tracer_model::{
+    Amount, Clock, Counters, Delta, DeviceUse, Ending, Footprint, Member, Notice, Overhead, Pid, Pool,
+    Refusal, Search, SizeClass, Snapshot, Span, StackId, Step, Timing, Update, merge,
+};
+
+use crate::attribution::Counted;
+use crate::boundaries::{Boundaries, Narrowed};
+
+/// Deltas kept in memory: about 800 MiB, or a week of one-second epochs with thirty each.
+const MAX_DELTAS: usize = 26_000_000;
+const MAX_NOTICES: usize = 200;
+const MAX_MEMBERS: usize = 1_000_000;
+/// Kills, and roles, that are listed.
+const MAX_LISTED: usize = 1024;
+const MAX_REFUSALS: usize = 8;
+
+/// A moment at which the ledger was cut.
+#[derive(Clone, Debug)]
+pub(crate) struct Point {
+    pub(crate) seconds: f64,
+    pub(crate) footprint: Footprint,
+    pub(crate) step: Option<Step>,
+    pub(crate) devices: Vec<DeviceUse>,
+    pub(crate) processes: Vec<(Pid, u64)>,
+    /// The whole epoch that ends here, if one does.
+    pub(crate) epoch: Option<EpochEnd>,
+    /// Whether an epoch, whole or not, ends here.
+    pub(crate) is_boundary: bool,
+}
+
+impl Point {
+    /// The number of deltas that take as much memory.
+    fn weight(&self) -> usize {
+        let timings = self.epoch.as_ref().map_or(0, |epoch| epoch.timings.len());
+        size_of::<Self>() / size_of::<(u32, Amount)>()
+            + timings
+            + self.devices.len()
+            + self.processes.len() / 2
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct EpochEnd {
+    pub(crate) label: String,
+    pub(crate) clock: Clock,
+    pub(crate) piled_bytes: u64,
+    pub(crate) device_piled_bytes: u64,
+    pub(crate) timings: Vec<Timing>,
+}
+
+/// The changes of one stack in one process, each with the index of the point that it leads to.
+#[derive(Default)]
+pub(crate) struct History {
+    pub(crate) changes: Vec<(u32, Amount)>,
+    pub(crate) sampled: bool,
+    /// Whether it is a share of a class that was counted.
+    pub(crate) is_estimated: bool,
+    /// Of its growth as such: that in classes in which other sites have a share too.
+    pub(crate) rough_bytes: f64,
+    /// And that in classes in which it may be only a full cache.
+    pub(crate) ambiguous_bytes: f64,
+}
+
+pub(crate) type Histories = BTreeMap<(StackId, Pool, Pid), History>;
+
+impl History {
+    /// Its changes at some points.
+    pub(crate) fn within(&self, points: &Range<usize>) -> &[(u32, Amount)] {
+        let place = |end: usize| self.changes.partition_point(|&(point, _)| (point as usize) < end);
+        self.changes.get(place(points.start)..place(points.end)).unwrap_or_default()
+    }
+
+    /// Their sum.
+    pub(crate) fn change(&self, points: &Range<usize>) -> Amount {
+        let mut sum = Amount::default();
+        self.within(points).iter().for_each(|&(_, amount)| sum += amount);
+        sum
+    }
+}
+
+/// The start of a run, which is not to be judged.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum WarmUp {
+    /// Whole epochs.
+    Epochs(usize),
+    /// Time since the trace began.
+    Seconds(f64),
+}
+
+/// All that a trace has said so far.
+#[derive(Default)]
+pub struct Timeline {
+    pub(crate) snapshot: Snapshot,
+    frames: names::Frames,
+    stacks: names::Stacks,
+    pub(crate) points: Vec<Point>,
+    /// The point at which warm-up is over.
+    pub(crate) first_judged: usize,
+    pub(crate) narrowed: Option<Narrowed>,
+    histories: Histories,
+    counted: BTreeMap<Pool, Counted>,
+    /// What `counted` comes to, once that has been asked.
+    estimated: OnceCell<Histories>,
+    pub(crate) overhead: Option<Overhead>,
+    /// The sum of the running epoch's ticks, which the epoch will repeat.
+    ticked: Vec<Delta>,
+    deltas: usize,
+    pub(crate) dropped_updates: u64,
+    pub(crate) counters: Counters,
+    pub(crate) notices: Vec<Notice>,
+    /// Each with the order in which it came.
+    members: BTreeMap<Pid, (usize, Member)>,
+    /// The processes that were killed for memory, each with the last point before that.
+    pub(crate) kills: Vec<(Pid, usize)>,
+    /// The same for the latest allocations that failed.
+    pub(crate) refusals: Vec<(Refusal, usize)>,
+    pub(crate) earlier_refusals: u64,
+    /// The latest for each stack and pool, in their order.
+    pub(crate) searches: Vec<Search>,
+    pub(crate) ending: Option<Ending>,
+    /// Whether only the site of each stack is kept.
+    is_brief: bool,
+}
+
+impl Timeline {
+    /// One that is enough for verdicts and sites, and far smaller.
+    pub fn brief() -> Self {
+        Self { is_brief: true, ..Self::default() }
+    }
+
+    /// Takes in the next update.
+    pub fn apply(&mut self, update: &Update) {
+        match update {
+            Update::Snapshot(snapshot) => {
+                self.snapshot = snapshot.clone();
+                self.points.push(Point {
+                    seconds: 0.0,
+                    footprint: snapshot.footprint,
+                    step: None,
+                    devices: Vec::new(),
+                    processes: Vec::new(),
+                    epoch: None,
+                    is_boundary: true,
+                });
+            }
+            Update::Names(frames, stacks) => self.add_names(frames, stacks),
+            Update::Tick(_) | Update::Epoch(_) if self.deltas >= MAX_DELTAS => self.dropped_updates += 1,
+            Update::Tick(span) => {
+                self.ticked = merge(self.ticked.iter().chain(&span.deltas).copied());
+                self.add_point(span, &span.deltas, None, false);
+            }
+            Update::Epoch(epoch) => {
+                let repeated = self.ticked.drain(..).map(|delta| Delta { amount: -delta.amount, ..delta });
+                let rest = merge(epoch.span.deltas.iter().copied().chain(repeated));
+                let end = (epoch.index > 0).then(|| EpochEnd {
+                    label: epoch.label.clone(),
+                    clock: epoch.clock,
+                    piled_bytes: epoch.piled_bytes,
+                    device_piled_bytes: epoch.device_piled_bytes,
+                    timings: epoch.timings.clone(),
+                });
+                if end.is_some() && !epoch.clock.is_arbitrary() {
+                    // The job was only slow to start.
+                    self.notices.retain(|notice| notice.code != "no_epochs");
+                }
+                self.add_point(&epoch.span, &rest, end, true);
+            }
+            Update::Notice(_) if self.notices.len() >= MAX_NOTICES => self.dropped_updates += 1,
+            Update::Notice(notice) => self.notices.push(notice.clone()),
+            Update::Member(_) if self.members.len() >= MAX_MEMBERS => self.dropped_updates += 1,
+            Update::Member(member) => {
+                drop(self.members.insert(member.pid, (self.points.len(), member.clone())))
+            }
+            Update::Killed(_) if self.kills.len() >= MAX_LISTED || !self.has_begun() => {
+                self.dropped_updates += 1
+            }
+            Update::Killed(pid) => self.kills.push((*pid, self.points.len() - 1)),
+            Update::Refused(_) if !self.has_begun() => self.dropped_updates += 1,
+            Update::Refused(refusal) => {
+                self.refusals.push((*refusal, self.points.len() - 1));
+                self.earlier_refusals +=
+                    self.refusals.drain(..self.refusals.len().saturating_sub(MAX_REFUSALS)).count() as u64;
+            }
+            Update::Search(_) if self.searches.len() >= MAX_LISTED => self.dropped_updates += 1,
+            Update::Search(search) => {
+                self.searches.retain(|other| (other.stack, other.pool) != (search.stack, search.pool));
+                self.searches.push(search.clone());
+            }
+            Update::End(ending) => self.ending = Some(*ending),
+        }
+    }
+
+    fn add_point(&mut self, span: &Span, deltas: &[Delta], epoch: Option<EpochEnd>, is_boundary: bool) {
+        let index = self.points.len() as u32;
+        self.points.push(Point {
+            seconds: span.end_seconds,
+            footprint: span.footprint,
+            step: span.step,
+            devices: span.devices.clone(),
+            processes: span.processes.clone(),
+            epoch,
+            is_boundary,
+        });
+        (self.counters, self.overhead) = (span.counters, span.overhead);
+        self.estimated.take();
+        self.deltas += deltas.len() + self.points[index as usize].weight();
+        for delta in deltas {
+            let Delta { pid, stack, pool, class, .. } = *delta;
+            let history = match Pool::ESTIMATED.into_iter().find(|&(own, clue)| pool == own || pool == clue) {
+                Some((own, clue)) if pool == clue => {
+                    self.counted.entry(own).or_default().kept.entry((class, pid, stack)).or_default()
+                }
+                Some(_) if class != SizeClass::NONE => {
+                    self.counted.entry(pool).or_default().classes.entry((class, pid)).or_default()
+                }
+                _ => self.histories.entry((stack, pool, pid)).or_default(),
+            };
+            match history.changes.last_mut() {
+                Some((point, amount)) if *point == index => *amount += delta.amount,
+                _ => history.changes.push((index, delta.amount)),
+            }
+            history.sampled |= delta.sampled;
+        }
+    }
+
+    /// Has verdicts go by what comes after warm-up.
+    pub fn leave_out(&mut self, warm_up: WarmUp) {
+        let first = match warm_up {
+            WarmUp::Epochs(0) => Some(0),
+            WarmUp::Epochs(count) => Boundaries::of(self).points.get(count).copied(),
+            WarmUp::Seconds(seconds) => self.points.iter().position(|point| point.seconds >= seconds),
+        };
+        self.first_judged = first.unwrap_or(usize::MAX).min(self.judged_points().saturating_sub(1));
+    }
+
+    /// Has all that follows go by a range of epochs, counted from 1. If it has none of them, gives their number.
+    pub fn narrow(&mut self, epochs: RangeInclusive<usize>) -> Result<(), usize> {
+        self.narrowed = None;
+        let boundaries = Boundaries::of(self);
+        let narrowed = boundaries.narrowed(epochs).ok_or(boundaries.epochs())?;
+        self.narrowed = Some(narrowed);
+        Ok(())
+    }
+
+    /// Every history, the estimated ones last.
+    pub(crate) fn histories(&self) -> impl Iterator<Item = (&(StackId, Pool, Pid), &History)> {
+        let attribute =
+            || self.counted.iter().flat_map(|(&pool, counted)| counted.attribute(self, pool)).collect();
+        self.histories.iter().chain(self.estimated.get_or_init(attribute))
+    }
+
+    /// How many points count. A job falls apart after a kill, unless it carries on for longer than it had run.
+    pub(crate) fn judged_points(&self) -> usize {
+        if let Some(Narrowed { points, left_out: [_, (1..)], .. }) = &self.narrowed {
+            return points[points.len() - 1] + 1;
+        }
+        let end = self.points.last().map_or(0.0, |point| point.seconds);
+        let death = self
+            .kills
+            .iter()
+            .map(|&(_, point)| point)
+            .find(|&point| end < 2.0 * self.points[point].seconds + 60.0);
+        death.map_or(self.points.len(), |point| point + 1)
+    }
+
+    /// Those of them that a range of epochs leaves.
+    pub(crate) fn shown_points(&self) -> Range<usize> {
+        self.narrowed.as_ref().map_or(0, |narrowed| narrowed.points[0])..self.judged_points()
+    }
+
+    /// The points of the epoch, whole or not, to which a point belongs.
+    pub(crate) fn stretch(&self, point: usize) -> Range<usize> {
+        let start = self.points[..point].iter().rposition(|point| point.is_boundary).unwrap_or(0) + 1;
+        let rest = self.points.iter().skip(start).position(|point| point.is_boundary);
+        start..rest.map_or(self.points.len(), |more| start + more + 1)
+    }
+
+    /// The points of each whole epoch that is the job's own.
+    pub(crate) fn true_epochs(&self) -> impl Iterator<Item = Range<usize>> {
+        let is_true = |&index: &usize| {
+            self.points[index].epoch.as_ref().is_some_and(|epoch| !epoch.clock.is_arbitrary())
+        };
+        let epochs = (1..self.judged_points()).filter(is_true).map(|index| self.stretch(index));
+        let first = self.first_judged.max(self.shown_points().start);
+        epochs.filter(move |epoch| epoch.start > first)
+    }
+
+    /// A process; one that lived too briefly has no role.
+    pub fn member(&self, pid: Pid) -> Member {
+        self.members.get(&pid).map_or(Member { pid, ..Member::default() }, |(_, member)| member.clone())
+    }
+
+    pub(crate) fn role(&self, pid: Pid) -> Option<&str> {
+        Some(&self.members.get(&pid)?.1.role)
+    }
+
+    /// The roles of some processes, each once.
+    pub(crate) fn roles(&self, pids: &[Pid]) -> Vec<String> {
+        let mut roles: Vec<_> = pids.iter().filter_map(|pid| self.role(*pid)).map(str::to_owned).collect();
+        roles.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
+        roles.dedup();
+        roles
+    }
+
+    /// The last process to have each role.
+    pub(crate) fn cast(&self) -> Vec<Member> {
+        let mut members: Vec<_> = self.members.values().collect();
+        members.sort_by_key(|(order, member)| (&member.role, std::cmp::Reverse(*order)));
+        members.dedup_by_key(|(_, member)| &member.role);
+        members.sort_by_key(|(order, member)| (*order, member.pid));
+        members.into_iter().take(MAX_LISTED).map(|(_, member)| member.clone()).collect()
+    }
+
+    /// Whether the kernel has killed one of the job's processes for memory.
+    pub fn has_kills(&self) -> bool {
+        !self.kills.is_empty()
+    }
+
+    /// The state from which the trace started.
+    pub fn snapshot(&self) -> &Snapshot {
+        &self.snapshot
+    }
+
+    /// The clock of the latest whole epoch.
+    pub fn clock(&self) -> Option<Clock> {
+        self.points.iter().rev().find_map(|point| Some(point.epoch.as_ref()?.clock))
+    }
+
+    /// Whether the snapshot has arrived.
+    pub fn has_begun(&self) -> bool {
+        !self.points.is_empty()
+    }
+
+    /// Why the trace ended, once it has.
+    pub fn ending(&self) -> Option<Ending> {
+        self.ending
+    }
+}

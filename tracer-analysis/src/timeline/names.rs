@@ -1,0 +1,85 @@
+//! The frames and stacks of a trace, and the site of each stack.
+
+use std::cell::OnceCell;
+
+use rustc_hash::FxHashMap;
+use tracer_model::blame::{self, Rank};
+use tracer_model::{Frame, FrameId, Gpu, Stack, StackId};
+
+use super::Timeline;
+
+/// Twice what a daemon names.
+const MAX_STACKS: usize = 1_000_000;
+const MAX_FRAMES: usize = 4_000_000;
+
+/// Each with its rank, once that has been asked.
+pub(super) type Frames = FxHashMap<FrameId, (Frame, OnceCell<Rank>)>;
+/// Each with its site, once that has been asked.
+pub(super) type Stacks = FxHashMap<StackId, (Stack, OnceCell<Option<FrameId>>)>;
+
+impl Timeline {
+    pub(super) fn add_names(&mut self, frames: &[(FrameId, Frame)], stacks: &[Stack]) {
+        if self.frames.len() >= MAX_FRAMES || self.stacks.len() >= MAX_STACKS {
+            self.dropped_updates += 1;
+            return;
+        }
+        self.frames.extend(frames.iter().map(|(id, frame)| (*id, (frame.clone(), OnceCell::new()))));
+        stacks.iter().for_each(|stack| self.add_stack(stack));
+    }
+
+    fn add_stack(&mut self, stack: &Stack) {
+        self.stacks.insert(stack.id, (stack.clone(), OnceCell::new()));
+        if self.is_brief {
+            self.site(stack.id);
+            self.stacks
+                .entry(stack.id)
+                .and_modify(|(stack, site)| stack.frames = Vec::from_iter(site.get().copied().flatten()));
+        }
+    }
+
+    /// A stack, if it has been named.
+    pub fn stack(&self, id: StackId) -> Option<&Stack> {
+        self.stacks.get(&id).map(|(stack, _)| stack)
+    }
+
+    pub(crate) fn stack_ids(&self) -> impl Iterator<Item = StackId> {
+        self.stacks.keys().copied()
+    }
+
+    /// The GPU on which a stack allocates.
+    pub fn device(&self, id: StackId) -> Gpu {
+        self.stack(id)?.device
+    }
+
+    /// A stack's frames, innermost first.
+    pub fn frames(&self, id: StackId) -> Vec<&Frame> {
+        let ids = self.stack(id).map_or(&[][..], |stack| &stack.frames);
+        ids.iter().filter_map(|id| Some(&self.frames.get(id)?.0)).collect()
+    }
+
+    /// The same, each with its id and its rank in that stack.
+    pub fn ranked_frames(&self, id: StackId) -> impl DoubleEndedIterator<Item = (FrameId, &Frame, Rank)> {
+        let (ids, frames) = self.ranked(id);
+        ids.into_iter().zip(frames).map(|(id, (frame, rank))| (id, frame, rank))
+    }
+
+    fn ranked(&self, id: StackId) -> (Vec<FrameId>, Vec<(&Frame, Rank)>) {
+        let ids = self.stack(id).map_or(&[][..], |stack| &stack.frames);
+        let mut ranked = (Vec::with_capacity(ids.len()), Vec::with_capacity(ids.len()));
+        ranked.extend(ids.iter().filter_map(|id| {
+            let (frame, rank) = self.frames.get(id)?;
+            Some((*id, (frame, *rank.get_or_init(|| blame::rank(frame)))))
+        }));
+        blame::rank_together(&mut ranked.1);
+        ranked
+    }
+
+    /// The frame to blame for a stack.
+    pub fn site(&self, id: StackId) -> Option<&Frame> {
+        let find = || {
+            let (ids, frames) = self.ranked(id);
+            Some(ids[blame::best(&frames)?])
+        };
+        Some(&self.frames.get(self.stacks.get(&id)?.1.get_or_init(find).as_ref()?)?.0)
+    }
+}

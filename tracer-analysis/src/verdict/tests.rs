@@ -1,0 +1,593 @@
+//! Verdicts on made-up traces, where a real job cannot be made to do the thing on demand.
+
+use proptest::prelude::Rng;
+use proptest::test_runner::{RngAlgorithm, TestRng};
+use tracer_model::*;
+
+use crate::report::{Report, Verdict};
+use crate::timeline::Timeline;
+
+const MIB: i64 = 1 << 20;
+
+/// A job of 100 MiB with one site.
+struct Trace {
+    timeline: Timeline,
+    span: Span,
+    causes: Causes,
+    ticked: i64,
+    epochs: u64,
+}
+
+impl Trace {
+    fn new() -> Self {
+        let causes = Causes { live_heap: 100 << 20, ..Causes::default() };
+        let mut trace =
+            Self { timeline: Timeline::default(), span: Span::default(), causes, ticked: 0, epochs: 0 };
+        let footprint = trace.next(0.0, 0, 0).footprint;
+        trace.timeline.apply(&Update::Snapshot(Snapshot { pid: 1, footprint, ..Snapshot::default() }));
+        trace
+    }
+
+    /// The ledger gains `live` MiB, and the heap `resident`.
+    fn next(&mut self, seconds: f64, live: i64, resident: i64) -> Span {
+        self.causes.live_heap = self.causes.live_heap.saturating_add_signed(resident * MIB);
+        let host_bytes = self.causes.host_bytes();
+        self.span.end_seconds += seconds;
+        self.span.footprint = Footprint {
+            host_bytes,
+            peak_bytes: host_bytes,
+            causes: Some(self.causes),
+            ..self.span.footprint
+        };
+        let amount = Amount { bytes: live * MIB, blocks: live, replaced: 0 };
+        let delta = Delta {
+            pid: 1,
+            stack: StackId::FIRST,
+            pool: Pool::Heap,
+            class: SizeClass::NONE,
+            amount,
+            sampled: false,
+        };
+        Span { deltas: vec![delta], ..self.span.clone() }
+    }
+
+    fn epoch(&mut self, clock: Clock, live: i64, resident: i64) -> &mut Self {
+        let ticked = std::mem::take(&mut self.ticked);
+        let span = self.next(1.0, ticked + live, resident);
+        self.epochs += 1;
+        self.timeline.apply(&Update::Epoch(Epoch {
+            index: self.epochs,
+            clock,
+            seconds: 1.0,
+            span,
+            ..Epoch::default()
+        }));
+        self
+    }
+
+    fn epochs(&mut self, count: usize, live: i64, resident: i64) -> &mut Self {
+        (0..count).fold(self, |trace, _| trace.epoch(Clock::Output, live, resident))
+    }
+
+    fn ticks(&mut self, count: usize, live: i64) -> &mut Self {
+        for _ in 0..count {
+            let span = self.next(10.0, live, live);
+            self.ticked += live;
+            self.timeline.apply(&Update::Tick(span));
+        }
+        self
+    }
+
+    #[track_caller]
+    fn check(&self, verdict: Verdict) -> Report {
+        let report = Report::of(&self.timeline);
+        assert_eq!(report.verdict, verdict, "{report:#?}");
+        report
+    }
+}
+
+#[test]
+fn after_lost_events_a_leak_needs_the_kernel_to_agree() {
+    for (resident, verdict) in [(0, Verdict::Inconclusive), (4, Verdict::Leak)] {
+        let mut trace = Trace::new();
+        trace.span.counters.lost_events = 1;
+        trace.epochs(8, 4, resident).check(verdict);
+    }
+}
+
+#[test]
+fn a_site_whose_probes_stop_has_not_stopped_growing() {
+    let mut trace = Trace::new();
+    let notice = Notice { code: "heap_unseen".into(), message: String::new(), weakens_evidence: true };
+    trace.epochs(13, 2, 2).timeline.apply(&Update::Notice(notice));
+    [0, 4, 0, 0, 6, 0, 4]
+        .into_iter()
+        .fold(&mut trace, |trace, gain| trace.epochs(1, 0, gain))
+        .check(Verdict::Inconclusive);
+}
+
+#[test]
+fn a_sampled_estimate_that_rises_by_luck_is_no_leak_unless_ram_rises_too() {
+    let estimates = [4, -1, -1, 2, 0, -2, 2, 0, 2, 0, 2];
+    for (resident, is_level) in [([26, -2, -4, 0, 1, 1, 5, 1, -5, -1, -2], true), ([1; 11], false)] {
+        let mut trace = Trace::new();
+        for (index, (live, resident)) in (1..).zip(estimates.into_iter().zip(resident)) {
+            let mut span = trace.next(1.0, live, resident);
+            span.deltas[0].sampled = true;
+            trace.timeline.apply(&Update::Epoch(Epoch {
+                index,
+                clock: Clock::Output,
+                span,
+                ..Epoch::default()
+            }));
+        }
+        let verdict = Report::of(&trace.timeline).verdict;
+        assert_eq!(verdict == Verdict::Steady, is_level, "{verdict:?}");
+    }
+}
+
+/// A buffer of 96 MiB fills in `filling` epochs, and then replaces its blocks at random. Each is sampled with one
+/// chance in `rarity`. The same line also leaks `leak` MiB per epoch.
+fn shuffled(seed: u8, filling: usize, rarity: u32, leak: i64) -> Verdict {
+    const BLOCKS: usize = 6144;
+    let mut rng = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]);
+    let (mut trace, mut buffer) = (Trace::new(), Vec::new());
+    for index in 1..=16 {
+        let (before, count): (i64, _) = (buffer.iter().sum(), buffer.len());
+        for _ in 0..BLOCKS / filling {
+            let weight = i64::from(rarity) * i64::from(rng.next_u32().is_multiple_of(rarity));
+            match buffer.len() {
+                BLOCKS => buffer[rng.next_u32() as usize % BLOCKS] = weight,
+                _ => buffer.push(weight),
+            }
+        }
+        let blocks = buffer.iter().sum::<i64>() - before + 64 * leak;
+        let mut span = trace.next(1.0, 0, (buffer.len() - count) as i64 / 64 + leak);
+        span.deltas[0].amount = Amount { bytes: blocks * MIB / 64, blocks, replaced: 0 };
+        span.deltas[0].sampled = true;
+        trace.timeline.apply(&Update::Epoch(Epoch { index, clock: Clock::Output, span, ..Epoch::default() }));
+    }
+    Report::of(&trace.timeline).verdict
+}
+
+#[test]
+fn a_full_buffer_is_bounded_however_its_sample_drifts() {
+    for (filling, rarity) in [(2, 3), (6, 3), (6, 8), (8, 2)] {
+        for seed in 0..48 {
+            assert_eq!(shuffled(seed, filling, rarity, 0), Verdict::Bounded, "{seed} {filling} {rarity}");
+        }
+    }
+}
+
+#[test]
+fn a_leak_on_the_line_of_a_sampled_buffer_still_shows() {
+    let verdicts = Vec::from_iter((0..48).map(|seed| shuffled(seed, 6, 3, 3)));
+    let count = |wanted| verdicts.iter().filter(|&&verdict| verdict == wanted).count();
+    assert!(
+        count(Verdict::Leak) >= 40 && count(Verdict::Leak) + count(Verdict::Inconclusive) == 48,
+        "{verdicts:?}"
+    );
+}
+
+/// Eight epochs in which a class gains `gain` MiB each. In the last, some stacks are seen to keep blocks of it.
+fn estimated(gain: i64, kept: &[(u32, i64)]) -> Trace {
+    let (mut trace, class) = (Trace::new(), SizeClass::of(1 << 20));
+    let lines = (0..2)
+        .map(|id| (FrameId(id), Frame { file: Some("a.py".into()), line: Some(id), ..Frame::default() }));
+    let stack = |id: u32| Stack {
+        id: StackId(id),
+        frames: vec![FrameId(id / 100)],
+        end: StackEnd::Root,
+        device: None,
+    };
+    let named = kept.iter().filter(|&&(id, _)| id >= StackId::FIRST.0);
+    trace.timeline.apply(&Update::Names(lines.collect(), named.map(|&(id, _)| stack(id)).collect()));
+    for index in 1..=8 {
+        let mut span = trace.next(1.0, gain, gain);
+        span.deltas[0] = Delta { stack: StackId::UNKNOWN, class, ..span.deltas[0] };
+        let (first, amount) = (span.deltas[0], |blocks| Amount { bytes: blocks * MIB, blocks, replaced: 0 });
+        let clue = |&(id, blocks): &(u32, i64)| Delta {
+            stack: StackId(id),
+            pool: Pool::Kept,
+            amount: amount(blocks),
+            ..first
+        };
+        span.deltas.extend(kept.iter().filter(|_| index == 8).map(clue));
+        trace.timeline.apply(&Update::Epoch(Epoch { index, clock: Clock::Output, span, ..Epoch::default() }));
+    }
+    trace
+}
+
+#[test]
+fn kept_blocks_are_no_leak_unless_their_class_grows() {
+    estimated(0, &[(2, 500)]).check(Verdict::Steady);
+}
+
+#[test]
+fn a_class_is_shared_out_by_site_however_many_stacks_lead_there() {
+    let kept: Vec<_> = (2..32).map(|id| (id, 3)).chain([(100, 10)]).collect();
+    let report = estimated(10, &kept).check(Verdict::Leak);
+    let found = report
+        .findings
+        .iter()
+        .map(|found| (found.site.as_ref().unwrap().line, (found.bytes_per_epoch + 9) / MIB));
+    assert_eq!(found.collect::<Vec<_>>(), [(Some(0), 9), (Some(1), 1)]);
+}
+
+#[test]
+fn a_site_that_only_replaces_older_blocks_gets_no_share() {
+    let sites = |kept: &[(u32, i64)]| -> Vec<_> {
+        let findings = estimated(10, kept).check(Verdict::Leak).findings.into_iter();
+        findings.map(|found| (found.site.and_then(|site| site.line), found.ambiguous)).collect()
+    };
+    let older = StackId::OLDER.0;
+    assert_eq!(sites(&[(2, 80), (100, 20), (older, 78)]), [(Some(1), false)]);
+    assert_eq!(sites(&[(2, 80), (older, 78)]), [(None, false)]);
+    assert_eq!(sites(&[(2, 21), (100, 20), (older, 20)]), [(Some(0), true), (Some(1), true)]);
+}
+
+/// Takes each class's block size in KiB and its blocks at each epoch's end, and the MiB that RAM gains per epoch.
+/// No window has seen any of them kept.
+fn counted(classes: &[(i64, &[i64])], resident: i64) -> Trace {
+    let mut trace = Trace::new();
+    for index in 1..classes[0].1.len() {
+        let mut span = trace.next(1.0, 0, resident);
+        let first = span.deltas[0];
+        let change = |&(kib, levels): &(i64, &[i64])| {
+            let (size, blocks) = (kib << 10, levels[index] - levels[index - 1]);
+            let amount = Amount { bytes: blocks * size, blocks, replaced: 0 };
+            Delta { stack: StackId::UNKNOWN, class: SizeClass::of(size as u64), amount, ..first }
+        };
+        span.deltas = classes.iter().map(change).collect();
+        let epoch = Epoch { index: index as u64, clock: Clock::Output, span, ..Epoch::default() };
+        trace.timeline.apply(&Update::Epoch(epoch));
+    }
+    trace
+}
+
+#[test]
+fn a_count_that_rises_by_what_may_be_in_flight_is_no_leak_unless_ram_rises_too() {
+    let together: [(i64, &[i64]); 3] = [
+        (512, &[0, 1, 1, 1, 1, 0, 1, 0, 1, 1, 2]),
+        (1024, &[0, 0, 0, 1, 1, 0, 1, 0, 2, 1, 2]),
+        (2048, &[0, 0, 0, 1, 1, 2, 1, 2, 1, 1, 1]),
+    ];
+    counted(&together, 0).check(Verdict::Steady);
+    counted(&together, 1).check(Verdict::Leak);
+
+    let alone: [(i64, &[i64]); 1] = [(2048, &[0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3])];
+    counted(&alone, 0).check(Verdict::Inconclusive);
+    counted(&alone, 1).check(Verdict::Leak);
+}
+
+#[test]
+fn a_count_that_outgrows_what_is_in_flight_is_a_leak_while_it_still_fills_free_heap() {
+    let (leaking, busy) = ([0, 1, 2, 4, 4, 5, 7, 6, 8, 9, 10], [0, 9, 0, 4, 9, 0, 0, 9, 4, 0, 4]);
+    counted(&[(1024, &leaking), (4096, &busy)], 0).check(Verdict::Leak);
+}
+
+#[test]
+fn counts_of_a_level_job_are_no_leak_wherever_in_a_step_they_fall() {
+    let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[0; 32]);
+    let is_leak = |_: &u32| {
+        // Counting starts in the third epoch, at any point of a step.
+        let mut class = || {
+            let first = i64::from(random.next_u32() % 3);
+            let level = |epoch| if epoch < 3 { 0 } else { first + i64::from(random.next_u32() % 2) };
+            Vec::from_iter((0..=10).map(level))
+        };
+        let levels = [512, 1024, 2048].map(|kib| (kib, class()));
+        let classes = levels.each_ref().map(|(kib, levels)| (*kib, levels.as_slice()));
+        Report::of(&counted(&classes, 0).timeline).verdict == Verdict::Leak
+    };
+    assert_eq!((0..2000).filter(is_leak).count(), 0);
+}
+
+/// Takes the MiB that a GPU's cache has reserved, and that the driver has beside it, at each epoch's end.
+fn on_gpu(epochs: impl IntoIterator<Item = (u64, u64)>) -> Trace {
+    let mut trace = Trace::new();
+    for (cached, unseen) in epochs {
+        trace.span.devices = vec![DeviceUse {
+            device: Some(1),
+            live_bytes: 100 << 20,
+            cached_bytes: cached << 20,
+            job_bytes: Some((100 + cached + unseen) << 20),
+            capacity_bytes: Some(2000 << 20),
+            free_bytes: Some((1900 - cached - unseen) << 20),
+            ..DeviceUse::default()
+        }];
+        trace.epochs(1, 0, 0);
+    }
+    trace
+}
+
+#[test]
+fn a_gpu_cache_that_grows_beside_flat_tensors_is_no_leak() {
+    let report = on_gpu((1..=8).map(|epoch| (100 * epoch, 0))).check(Verdict::Fragmentation);
+    assert_eq!(report.findings[0].devices, [1]);
+    assert_eq!((report.device_forecast.unwrap().epochs.round(), report.forecast.is_none()), (11.0, true));
+    on_gpu((1..=12).map(|epoch| (100 * epoch.min(4), 0))).check(Verdict::Bounded);
+    on_gpu([(400, 0); 8]).check(Verdict::Steady);
+}
+
+#[test]
+fn one_that_follows_growing_peaks_is_not_fragmentation() {
+    let mut trace = Trace::new();
+    for bytes in (1..=8).map(|epoch| epoch * (100 << 20)) {
+        trace.span.devices =
+            vec![DeviceUse { cached_bytes: bytes, peak_bytes: bytes, ..DeviceUse::default() }];
+        trace.epochs(1, 0, 0);
+    }
+    assert!(trace.check(Verdict::Inconclusive).doubts[0].contains("peak"));
+}
+
+#[test]
+fn gpu_memory_that_only_nvml_sees_grow_is_a_doubt() {
+    assert!(
+        on_gpu((1..=8).map(|epoch| (0, 50 * epoch))).check(Verdict::Inconclusive).doubts[0].contains("NVML")
+    );
+}
+
+#[test]
+fn a_killed_job_is_never_steady_or_bounded() {
+    for first in [0, 50] {
+        let mut trace = Trace::new();
+        trace.epochs(2, first, first).epochs(8, 0, 0).timeline.apply(&Update::Killed(1));
+        assert!(trace.check(Verdict::Inconclusive).doubts[0].contains("killed"));
+    }
+}
+
+#[test]
+fn what_a_job_frees_after_a_kill_does_not_hide_its_leak() {
+    let mut trace = Trace::new();
+    trace.epochs(8, 4, 4).timeline.apply(&Update::Killed(2));
+    trace.epochs(1, -32, -32).check(Verdict::Leak);
+}
+
+#[test]
+fn early_intervals_do_not_speak_for_a_long_epoch() {
+    let mut trace = Trace::new();
+    (0..6).fold(&mut trace, |trace, _| trace.epoch(Clock::Interval, 0, 0)).ticks(30, 2).check(Verdict::Leak);
+}
+
+#[test]
+fn a_long_epoch_that_is_flat_proves_nothing() {
+    Trace::new().ticks(30, 0).check(Verdict::Inconclusive);
+}
+
+#[test]
+fn two_long_epochs_show_a_leak_but_not_a_ramp_that_is_released() {
+    Trace::new().ticks(9, 2).epochs(1, 2, 2).ticks(9, 2).epochs(1, 2, 2).check(Verdict::Leak);
+    Trace::new().ticks(9, 2).epochs(1, -18, -18).ticks(9, 2).check(Verdict::Inconclusive);
+}
+
+#[test]
+fn growth_in_another_allocators_heap_is_not_steady() {
+    let mut trace = Trace::new();
+    for _ in 0..8 {
+        trace.causes.opaque_heap += 8 << 20;
+        trace.epochs(1, 0, 0);
+    }
+    assert_eq!(trace.check(Verdict::Inconclusive).breakdown.opaque_heap, 8 * MIB);
+}
+
+#[test]
+fn growth_without_a_cause_is_a_doubt_only_when_it_is_large_beside_the_job() {
+    for (size, verdict) in [(900, Verdict::Steady), (0, Verdict::Inconclusive)] {
+        let mut trace = Trace::new();
+        trace.epoch(Clock::Interval, size, size);
+        for _ in 0..8 {
+            trace.causes.unclassified += 1 << 20;
+            trace.epochs(1, 0, 0);
+        }
+        trace.check(verdict);
+    }
+}
+
+#[test]
+fn pages_of_unknown_origin_stay_unexplained() {
+    let mut trace = Trace::new();
+    for _ in 0..8 {
+        trace.causes.unclassified += 3 << 20;
+        trace.epochs(1, 1, 1);
+    }
+    let breakdown = trace.check(Verdict::Leak).breakdown;
+    assert_eq!(
+        [breakdown.growth, breakdown.live_heap, breakdown.unexplained].map(|rate| (rate + 9) / MIB),
+        [4, 1, 3]
+    );
+}
+
+#[test]
+fn a_heap_that_settles_in_a_few_steps_is_not_fragmentation() {
+    let mut trace = Trace::new();
+    for step in [20, 0, 12, 0, 0, 9, 0, 0, 0, 15, 0, 0] {
+        trace.causes.allocator_slack += step << 20;
+        trace.epochs(1, 0, 0);
+    }
+    trace.check(Verdict::Steady);
+}
+
+/// One cause gains each number of MiB in turn.
+fn gaining(steps: &[u64], cause: fn(&mut Causes) -> &mut u64) -> Trace {
+    let mut trace = Trace::new();
+    for step in steps {
+        *cause(&mut trace.causes) += step << 20;
+        trace.epochs(1, 0, 0);
+    }
+    trace
+}
+
+#[test]
+fn growth_that_races_the_end_of_each_epoch_is_still_regular() {
+    for late in 0..1 << 11 {
+        let level = |epoch: u64| 4 * (epoch - (late << 1 >> epoch & 1));
+        let steps = Vec::from_iter((1..=12).map(|epoch| level(epoch) - level(epoch - 1)));
+        gaining(&steps, |causes| &mut causes.mappings).check(Verdict::Leak);
+    }
+    let steps = [0, 8, 0, 8, 4, 0, 8, 0, 8, 4, 0, 8];
+    gaining(&steps, |causes| &mut causes.allocator_slack).check(Verdict::Fragmentation);
+    gaining(&steps, |causes| &mut causes.copy_on_write).check(Verdict::CopyOnWrite);
+}
+
+#[test]
+fn pages_that_grow_at_every_third_epoch_are_not_steady() {
+    let steps = [0, 0, 12].repeat(4);
+    gaining(&steps, |causes| &mut causes.thread_stacks).check(Verdict::Leak);
+    gaining(&steps, |causes| &mut causes.mappings).check(Verdict::Inconclusive);
+}
+
+#[test]
+fn the_interval_of_a_sampled_rate_allows_for_the_luck_of_the_draw() {
+    let holds_the_rate = |&seed: &u8| {
+        let (mut rng, mut trace) = (TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]), Trace::new());
+        for index in 1..=20 {
+            let mut span = trace.next(1.0, 2 * i64::from(rng.next_u32().count_ones()), 32);
+            span.deltas[0].sampled = true;
+            trace.timeline.apply(&Update::Epoch(Epoch {
+                index,
+                clock: Clock::Output,
+                span,
+                ..Epoch::default()
+            }));
+        }
+        let [low, high] = trace.check(Verdict::Leak).findings[0].bytes_per_epoch_interval.unwrap();
+        (low..=high).contains(&(32 * MIB))
+    };
+    let right = (0..200).filter(holds_the_rate).count();
+    assert!((185..200).contains(&right), "{right} of 200");
+}
+
+#[test]
+fn a_workers_leak_into_inherited_heap_is_not_copy_on_write() {
+    let mut trace = Trace::new();
+    for _ in 0..8 {
+        trace.causes.copy_on_write += 8 << 20;
+        trace.causes.allocator_slack += 6 << 20;
+        trace.epochs(1, 8, 0);
+    }
+    assert_eq!(trace.check(Verdict::Leak).findings.len(), 1);
+}
+
+#[test]
+fn pages_that_fill_count_only_when_they_are_large_beside_the_job() {
+    for (size, verdict) in [(400, Verdict::Steady), (0, Verdict::Leak)] {
+        let mut trace = Trace::new();
+        trace.epoch(Clock::Interval, size, size).epochs(6, 0, 2).check(verdict);
+    }
+}
+
+#[test]
+fn pages_of_a_private_heap_are_not_said_to_stop_filling() {
+    let mut trace = Trace::new();
+    let advice = |trace: &Trace| trace.check(Verdict::Leak).findings[0].advice;
+    assert!(advice(trace.epochs(7, 0, 2)).contains("It stops"));
+    trace.timeline.apply(&Update::Notice(Notice::remark("private_heap", String::new())));
+    assert!(advice(&trace).contains("another line may keep them"));
+}
+
+#[test]
+fn blocks_in_flight_after_warm_up_are_no_doubt_but_two_steps_are() {
+    for (changes, verdict) in
+        [([13, 4, -2, -2, 0, -2, 3], Verdict::Steady), ([0, 30, 0, 0, 0, 30, 0], Verdict::Inconclusive)]
+    {
+        changes
+            .into_iter()
+            .fold(&mut Trace::new(), |trace, change| trace.epochs(1, change, change))
+            .check(verdict);
+    }
+}
+
+/// The site also takes `turnover` MiB within each epoch, and gives it back.
+fn churning(live: &[i64], resident: &[i64], turnover: i64) -> Trace {
+    let mut trace = Trace::new();
+    for (index, (&live, &resident)) in (1..).zip(live.iter().zip(resident)) {
+        let mut span = trace.next(1.0, live, resident);
+        let amount = Amount { bytes: (turnover + live.max(0)) * MIB, ..Amount::default() };
+        span.deltas.push(Delta { pool: Pool::AtPeak, amount, ..span.deltas[0] });
+        let epoch = Epoch { index, clock: Clock::Output, seconds: 1.0, span, ..Epoch::default() };
+        trace.timeline.apply(&Update::Epoch(epoch));
+    }
+    trace
+}
+
+#[test]
+fn a_rise_at_the_last_boundary_is_in_flight_only_at_a_site_that_turns_as_much_over() {
+    let (caught, level) = ([18, -1, 1, -1, 0, 0, 7], [30, 0, 0, 0, 0, 0, 0]);
+    churning(&caught, &level, 10).check(Verdict::Bounded);
+    churning(&caught, &level, 5).check(Verdict::Inconclusive);
+    churning(&caught, &caught, 10).check(Verdict::Inconclusive);
+    let (never_caught_before, rising_already) = ([18, 0, 0, 0, 0, 0, 7], [18, -1, 1, -1, 0, 7, 7]);
+    churning(&never_caught_before, &level, 10).check(Verdict::Inconclusive);
+    churning(&rising_already, &level, 10).check(Verdict::Inconclusive);
+    churning(&[6, 7, -1, 8, 7, 6, 7], &level, 40).check(Verdict::Leak);
+}
+
+#[test]
+fn the_largest_harmful_cause_gives_the_verdict() {
+    let mut trace = Trace::new();
+    for _ in 0..8 {
+        trace.causes.copy_on_write += 20 << 20;
+        trace.span.footprint.page_cache_bytes += 500 << 20;
+        trace.epochs(1, 2, 2);
+    }
+    let verdicts: Vec<_> =
+        trace.check(Verdict::CopyOnWrite).findings.iter().map(|finding| finding.verdict).collect();
+    assert_eq!(verdicts, [Verdict::CopyOnWrite, Verdict::Leak, Verdict::PageCache]);
+}
+
+#[test]
+fn what_a_line_copies_once_at_the_start_is_no_share_of_the_rate() {
+    let mut trace = Trace::new();
+    let line = |id| (FrameId(id), Frame { file: Some("a.py".into()), line: Some(id), ..Frame::default() });
+    let stack = |id| Stack { id: StackId(id), frames: vec![FrameId(id)], end: StackEnd::Root, device: None };
+    let (fork, read) = (100, 101);
+    trace.timeline.apply(&Update::Names([fork, read].map(line).into(), [fork, read].map(stack).into()));
+    for index in 1..=12 {
+        let copies = [(fork, if index == 1 { 200 * MIB } else { 0 }), (read, 12 * MIB)];
+        trace.causes.copy_on_write += copies.iter().map(|&(_, bytes)| bytes as u64).sum::<u64>();
+        let mut span = trace.next(1.0, 0, 0);
+        let clue = |(id, bytes)| Delta {
+            stack: StackId(id),
+            pool: Pool::Copied,
+            amount: Amount { bytes, blocks: 1, replaced: 0 },
+            ..span.deltas[0]
+        };
+        span.deltas = copies.map(clue).into();
+        trace.timeline.apply(&Update::Epoch(Epoch { index, clock: Clock::Output, span, ..Epoch::default() }));
+    }
+    let findings = trace.check(Verdict::CopyOnWrite).findings;
+    let rates = findings.iter().map(|finding| (finding.stack[0].line, finding.bytes_per_epoch));
+    assert_eq!(Vec::from_iter(rates), [(Some(read), 12 * MIB)]);
+}
+
+#[test]
+fn refaults_with_stalls_are_thrashing() {
+    let mut trace = Trace::new();
+    for _ in 0..8 {
+        trace.span.footprint.refault_bytes += 64 << 20;
+        trace.span.footprint.stalled_seconds += 0.3;
+        trace.epochs(1, 0, 0);
+    }
+    assert!(trace.check(Verdict::Steady).notices[0].message.contains("thrashing"));
+}
+
+#[test]
+fn estimates_that_stand_still_while_the_heap_grows_are_not_bounded() {
+    let mut trace = Trace::new();
+    trace.span.overhead = Some(Overhead { estimated_since: Some(1.0), ..Overhead::default() });
+    for counted in [24, 24, 0, 0, 0, 0] {
+        trace.epochs(1, 0, 0).epochs(1, counted, 24);
+    }
+    trace.check(Verdict::Inconclusive);
+}
+
+#[test]
+fn a_site_that_gains_what_another_gives_up_leaks_only_if_their_sum_grows() {
+    use crate::made_up::{Job, Site};
+
+    let sites = [Site::new("train.py", 1, "step", ""), Site::new("train.py", 2, "load", "")];
+    for (gains, verdict) in [([10, -10], Verdict::Steady), ([10, -8], Verdict::Leak)] {
+        assert_eq!(Report::of(&Job::new(sites).epochs(10, &gains).end()).verdict, verdict);
+    }
+}
