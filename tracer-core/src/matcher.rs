@@ -1,6 +1,7 @@
 //! Finds the starts of epochs in a job's output.
 
 use std::collections::VecDeque;
+use std::sync::LazyLock;
 
 use regex::bytes::{Regex, RegexBuilder};
 use regex_syntax::hir::{Hir, HirKind};
@@ -24,6 +25,10 @@ pub const OWN_PREFIX: &str = "leakline: ";
 /// What most training loops print, and Ultralytics' `3/100  2.4G`, for use when no clock was chosen.
 pub const COMMON_EPOCH_LINE: &str =
     r"(?i)(?:^|[^\w/.=-])(epoch[ :=\[]{1,3}\d+)(?:$|[^.%\d]|\.\D|\.$)|^ +(\d+/\d+) +[\d.]+G ";
+
+/// The total that follows an epoch's number, as in `Epoch 3/15` or `epoch 3 of 15`.
+static PLAN: LazyLock<Option<Regex>> =
+    LazyLock::new(|| Regex::new(r"^[^0-9]*[0-9]+ *(?:/|of|out of) *([0-9]{1,12})").ok());
 
 /// A pattern that cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -106,6 +111,8 @@ pub struct Matcher {
     seen: FxHashSet<String>,
     seen_order: VecDeque<String>,
     numbering: Numbering,
+    /// The number of epochs that the last line to start one said were planned.
+    pub planned: Option<u64>,
     /// Lines searched so far.
     pub lines_read: u64,
     /// Lines that matched, whether or not they started an epoch.
@@ -123,6 +130,7 @@ impl Matcher {
             seen: FxHashSet::default(),
             seen_order: VecDeque::new(),
             numbering: Numbering::default(),
+            planned: None,
             lines_read: 0,
             lines_matched: 0,
             dropped: 0,
@@ -197,10 +205,15 @@ impl Matcher {
         let text = captures.iter().skip(1).flatten().next().unwrap_or(whole);
         let label: String =
             String::from_utf8_lossy(text.as_bytes()).trim().chars().take(MAX_LABEL_CHARS).collect();
-        if self.pattern.is_common {
-            return self.numbering.starts(&line.text, text.start()).then_some(label);
+        let starts = match self.pattern.is_common {
+            true => self.numbering.starts(&line.text, text.start()),
+            false => self.pattern.plain || self.is_new(&label),
+        };
+        if starts {
+            let total = PLAN.as_ref().and_then(|plan| plan.captures(&line.text[text.start()..])?.get(1));
+            self.planned = total.and_then(|total| String::from_utf8_lossy(total.as_bytes()).parse().ok());
         }
-        (self.pattern.plain || self.is_new(&label)).then_some(label)
+        starts.then_some(label)
     }
 
     fn is_new(&mut self, label: &str) -> bool {
@@ -236,6 +249,23 @@ mod tests {
         let labels: Vec<_> =
             writes.iter().flat_map(|(pid, text)| matcher.feed((*pid, 1), text.as_bytes(), 0)).collect();
         assert_eq!(labels, expected);
+    }
+
+    #[test]
+    fn the_planned_number_of_epochs_is_read_only_beside_the_epochs_own() {
+        for (pattern, line, planned) in [
+            (COMMON_EPOCH_LINE, "Epoch 3/15", Some(15)),
+            (COMMON_EPOCH_LINE, "fold 1/5, Epoch [3/100] loss 0.2", Some(100)),
+            (COMMON_EPOCH_LINE, "epoch 3 of 15", Some(15)),
+            (COMMON_EPOCH_LINE, "      3/300      2.41G  1.21", Some(300)),
+            (r"Round (\d+)", "Round 3 / 40", Some(40)),
+            (COMMON_EPOCH_LINE, "Epoch 3:  45%| | 90/200", None),
+            (COMMON_EPOCH_LINE, "Epoch: [3][10/500]", None),
+        ] {
+            let mut matcher = Matcher::new(Pattern::new(pattern).unwrap());
+            assert_eq!(matcher.feed((1, 1), format!("{line}\n").as_bytes(), 0).len(), 1, "{line}");
+            assert_eq!(matcher.planned, planned, "{line}");
+        }
     }
 
     #[test]

@@ -80,6 +80,17 @@ impl Causes {
     }
 }
 
+/// The large blocks from malloc that stay allocated and become resident by degrees, all together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Buffers {
+    /// Their size, which is the most RAM that they can take.
+    pub size_bytes: u64,
+    /// The part of them that is in RAM or in swap.
+    pub resident_bytes: u64,
+    /// What they have gained since each was first seen.
+    pub filled_bytes: u64,
+}
+
 /// The job's memory as the kernel reports it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Footprint {
@@ -95,6 +106,8 @@ pub struct Footprint {
     pub shared_headroom: Option<Headroom>,
     /// Missing where a walk would have cost too much.
     pub causes: Option<Causes>,
+    /// What the same walk found to be filling. Its pages are among the causes.
+    pub buffers: Buffers,
     /// What the job has brought into the page cache during the trace, and is still there.
     pub page_cache_bytes: u64,
     /// A running total of the file pages that its cgroup had to read again after their eviction.

@@ -16,7 +16,7 @@ use serde::Serialize;
 
 pub use deltas::{Amount, Delta, Memory, Pool, merge};
 pub use devices::{DeviceUse, Gpu, Refusal};
-pub use footprint::{Causes, Footprint, Headroom, Limit};
+pub use footprint::{Buffers, Causes, Footprint, Headroom, Limit};
 pub use frames::{Frame, FrameId, Language, Role, Stack, StackEnd, StackId};
 pub use holders::{
     Holder, Inventory, Keeper, Outcome, Pattern, Quest, Resident, Root, Scope, Search, TypeCount, Variable,
@@ -172,6 +172,8 @@ pub struct Epoch {
     pub index: u64,
     /// The text of the mark that began it.
     pub label: String,
+    /// The number up to which the job says that its epochs count, as the 15 of `Epoch 3/15`.
+    pub planned: Option<u64>,
     /// The clock in use.
     pub clock: Clock,
     /// Its length.

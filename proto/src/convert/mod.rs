@@ -65,6 +65,7 @@ same_variants!(Limit: Machine, Cgroup, DevShm, Device);
 same_variants!(Ending: Done, Stopped, JobEnded, Failed, Yielded);
 same_fields!(Member: pid, parent, role);
 same_fields!(Overhead: added_seconds, running_seconds, windows, estimated_since);
+same_fields!(Buffers: size_bytes, resident_bytes, filled_bytes);
 same_fields!(Step: counter, count, shown, total);
 same_fields!(
     Causes: live_heap, allocator_slack, opaque_heap, python_objects, mappings, shared, thread_stacks,
@@ -103,6 +104,7 @@ pub fn encode(update: core::Update) -> v1::Update {
         core::Update::Epoch(epoch) => Kind::Epoch(v1::Epoch {
             index: epoch.index,
             label: epoch.label,
+            planned: epoch.planned,
             clock: v1::Clock::from(epoch.clock).into(),
             seconds: epoch.seconds,
             piled_bytes: epoch.piled_bytes,
@@ -154,6 +156,7 @@ pub fn decode(update: v1::Update) -> Result<Option<core::Update>, Invalid> {
             index: epoch.index,
             clock: epoch.clock().into(),
             label: epoch.label,
+            planned: epoch.planned,
             seconds: seconds(epoch.seconds)?,
             piled_bytes: epoch.piled_bytes,
             device_piled_bytes: epoch.device_piled_bytes,
@@ -237,6 +240,7 @@ fn encode_footprint(footprint: core::Footprint) -> v1::Footprint {
         headroom: footprint.headroom.map(headroom),
         shared_headroom: footprint.shared_headroom.map(headroom),
         causes: footprint.causes.map(Into::into),
+        buffers: (footprint.buffers.size_bytes > 0).then(|| footprint.buffers.into()),
         page_cache_bytes: footprint.page_cache_bytes,
         refault_bytes: footprint.refault_bytes,
         stalled_seconds: footprint.stalled_seconds,
@@ -256,6 +260,7 @@ fn decode_footprint(footprint: v1::Footprint) -> Result<core::Footprint, Invalid
         headroom: footprint.headroom.map(headroom),
         shared_headroom: footprint.shared_headroom.map(headroom),
         causes: footprint.causes.map(Into::into),
+        buffers: footprint.buffers.unwrap_or_default().into(),
         page_cache_bytes: footprint.page_cache_bytes,
         refault_bytes: footprint.refault_bytes,
         stalled_seconds: seconds(footprint.stalled_seconds)?,

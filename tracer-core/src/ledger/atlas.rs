@@ -32,7 +32,8 @@ pub struct Zone {
     pub purpose: Purpose,
     /// How many forks the process had been through by then.
     pub(super) generation: u32,
-    pub(super) born: u32,
+    /// When it was mapped, in milliseconds of the trace.
+    pub born: u32,
 }
 
 /// One process's zones.
@@ -59,12 +60,15 @@ impl Atlas {
         *self.released.entry(class).or_default() += tally;
     }
 
+    /// The blocks that malloc has mapped for themselves during the trace.
+    pub fn chunk_zones(&self) -> impl Iterator<Item = (Range<u64>, Zone)> {
+        self.zones.overlapping(&(0..u64::MAX)).filter(|(_, zone)| zone.purpose == Purpose::Chunk)
+    }
+
     /// The blocks that are mappings of their own. Only their change from one atlas to the next is right.
     pub fn chunks(&self) -> impl Iterator<Item = (SizeClass, Tally)> {
-        let chunks =
-            self.zones.overlapping(&(0..u64::MAX)).filter(|(_, zone)| zone.purpose == Purpose::Chunk);
         let released = self.released.iter().map(|(&class, &tally)| (class, tally));
-        chunks.map(|(range, _)| mapped(range.end - range.start, 1)).chain(released)
+        self.chunk_zones().map(|(range, _)| mapped(range.end - range.start, 1)).chain(released)
     }
 
     pub(super) fn len(&self) -> usize {

@@ -188,6 +188,11 @@ impl EpochClock {
         self.progress.step()
     }
 
+    /// The number up to which the job says that its epochs count.
+    pub(crate) fn planned(&self) -> Option<u64> {
+        self.text.as_ref()?.matcher.planned
+    }
+
     /// Whether `clock` would be used if it struck.
     pub(crate) fn would_take(&self, clock: Clock) -> bool {
         self.guesses.is_some() && rank(clock) >= rank(self.current)

@@ -97,6 +97,7 @@ impl Pipeline {
         let epoch = Epoch {
             index,
             label: self.epoch.label.clone(),
+            planned: self.clock.planned(),
             clock: self.epoch.clock,
             seconds: (self.epoch.ticked_ns - self.epoch.started_ns) as f64 / 1e9,
             piled_bytes: cut.piled_bytes,

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use tracer_host::limits::Limits;
 use tracer_host::process::Resident;
-use tracer_model::{Causes, Footprint, MAX_MEASURED, Pid};
+use tracer_model::{Buffers, Causes, Footprint, MAX_MEASURED, Pid};
 
+use super::buffers::BlockHistory;
 use super::older::Contents;
 use super::pagemap::Pagemap;
 use super::walk::{Code, Space, Walk};
@@ -33,6 +34,7 @@ struct Memo {
     high_water: u64,
     bins: Option<u64>,
     contents: Option<Rc<Contents>>,
+    blocks: BlockHistory,
 }
 
 pub(super) struct Gauge {
@@ -126,6 +128,8 @@ impl Gauge {
         let glanced = self.glance();
         let is_alive = self.subjects.first().is_some_and(|root| Resident::of(root.pid).is_some());
         self.last.causes = causes.filter(|_| is_alive);
+        self.last.buffers = Buffers::default();
+        self.memos.values().for_each(|memo| memo.blocks.add_to(&mut self.last.buffers));
         if let Some(host_bytes) =
             self.last.causes.map(|causes| causes.host_bytes()).or(glanced).filter(|_| is_alive)
         {
@@ -216,6 +220,7 @@ fn add(
         free: free.as_deref(),
     })?;
     memo.overlap = (share.duplicates + Resident::of(pid)?.shared) as i64 - share.shared as i64;
+    memo.blocks.update(share.blocks);
     // A block starts 16 bytes into its chunk.
     let holes = free.iter().flatten().map(|chunk| (chunk.end - chunk.start, chunk.end.wrapping_add(16)));
     tell(News::Holes(pid, holes.filter(|&(size, _)| size >= MIN_HOLE).collect()));

@@ -1,5 +1,6 @@
 //! Measures the job's memory as the kernel sees it, on a thread of its own.
 
+mod buffers;
 mod census;
 mod chunks;
 mod gauge;

@@ -10,7 +10,7 @@ use tracer_core::ledger::Purpose;
 use super::pagemap::Pagemap;
 use crate::remote::{Readable, Remote};
 
-/// Pages per mapping that may show nothing before the rest of it is given up.
+/// Pages per mapping that may show nothing before all but its last is given up.
 const MAX_MISSES: usize = 64;
 const MAX_RANGES: usize = 200_000;
 /// glibc's default.
@@ -25,28 +25,41 @@ pub(super) struct Contents(Vec<(Range<u64>, Purpose)>);
 
 impl Contents {
     pub(super) fn read(maps: &[MemoryMap], pagemap: &Pagemap, memory: &Remote) -> Self {
-        let (mut known, mut guard_end) = (Vec::new(), 0);
-        for map in maps.iter().filter(|map| map.pathname == MMapPath::Anonymous) {
-            let (mut at, end) = map.address;
-            if !map.perms.contains(MMPermissions::WRITE) {
+        let (mut known, mut guard_end) = (Vec::<(Range<u64>, Purpose)>::new(), 0);
+        let is_anonymous = |map: &MemoryMap| map.pathname == MMapPath::Anonymous;
+        // `madvise` splits a block's mapping after its first page, as NumPy does to ask for huge pages.
+        let adjoin = |a: &MemoryMap, b: &MemoryMap| {
+            (a.address.1, a.perms, &a.pathname) == (b.address.0, b.perms, &b.pathname)
+        };
+        for adjoining in maps.chunk_by(adjoin).filter(|maps| is_anonymous(&maps[0])) {
+            let (mut at, end) = (adjoining[0].address.0, adjoining[adjoining.len() - 1].address.1);
+            if !adjoining[0].perms.contains(MMPermissions::WRITE) {
                 guard_end = if end - at <= MAX_GUARD { end } else { 0 };
                 continue;
             }
             if at == guard_end {
-                known.push((at..end.min(at + THREAD_STACK), Purpose::Stack));
-                at += THREAD_STACK;
+                known.push((at..adjoining[0].address.1.min(at + THREAD_STACK), Purpose::Stack));
+                at = known[known.len() - 1].0.end;
             }
-            let mut misses = 0;
-            while at < end && misses < MAX_MISSES && known.len() < MAX_RANGES {
-                // Reading an absent page would map one.
-                let found = pagemap.is_present(at).then(|| recognise(memory, at, end)).flatten();
-                misses = if found.is_some() { 0 } else { misses + 1 };
-                let next = found.map_or(at + PAGE as u64, |(next, _)| next.min(end));
-                known.extend(found.map(|(_, purpose)| (at..next, purpose)));
-                at = next;
+            for map in adjoining {
+                let (last_page, mut misses) = (map.address.1 - PAGE as u64, 0);
+                while at < map.address.1 && known.len() < MAX_RANGES {
+                    // Reading an absent page would map one.
+                    let found = pagemap.is_present(at).then(|| recognise(memory, at, end)).flatten();
+                    misses = if found.is_some() { 0 } else { misses + 1 };
+                    let skip_to = if misses < MAX_MISSES { at } else { last_page };
+                    let next = found.map_or(skip_to.max(at + PAGE as u64), |(next, _)| next.min(end));
+                    known.extend(found.map(|(_, purpose)| (at..next, purpose)));
+                    at = next;
+                }
             }
         }
         Self(known)
+    }
+
+    /// The blocks that malloc has mapped for themselves.
+    pub(super) fn chunks(&self) -> impl Iterator<Item = Range<u64>> {
+        self.0.iter().filter(|(_, purpose)| *purpose == Purpose::Heap).map(|(range, _)| range.clone())
     }
 
     pub(super) fn purpose(&self, address: u64) -> Purpose {

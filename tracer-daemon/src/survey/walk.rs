@@ -11,6 +11,7 @@ use tracer_core::ledger::{Purpose, Zone};
 use tracer_model::Causes;
 
 use super::Subject;
+use super::buffers::{self, Block};
 use super::older::Contents;
 use super::pagemap::{Counted, Page, Pagemap};
 use crate::target::{self, ARENA_ALIGNMENT};
@@ -31,12 +32,33 @@ pub(super) struct Space<'a> {
     pub(super) free: Option<&'a [Range<u64>]>,
 }
 
+impl Space<'_> {
+    fn large_blocks(&self) -> Vec<Block> {
+        let atlas = &self.subject.atlas;
+        let is_still_mapped = |range: &Range<u64>| {
+            let is_older = |zone: Option<Zone>| zone.is_some_and(|zone| zone.purpose == Purpose::Older);
+            !self.subject.is_watched
+                || atlas.pieces(range.clone()).into_iter().all(|(_, zone)| is_older(zone))
+        };
+        let older = self.contents.chunks().filter(is_still_mapped).map(|range| (range, 0));
+        // Another allocator maps room for many blocks at once.
+        let newer =
+            atlas.chunk_zones().filter(|_| self.free.is_some()).map(|(range, zone)| (range, zone.born));
+        let large = older.chain(newer).filter(|(range, _)| range.end - range.start >= buffers::MIN_BYTES);
+        let mut blocks = Vec::from_iter(large.map(|(range, born)| Block { range, born, resident_bytes: 0 }));
+        blocks.sort_by_key(|block| block.range.start);
+        blocks
+    }
+}
+
 /// What one process adds to the job.
 #[derive(Default)]
 pub(super) struct Share {
     /// Private pages that were counted for another process.
     pub(super) duplicates: u64,
     pub(super) shared: u64,
+    /// Its large blocks that are mappings of their own, in order of address.
+    pub(super) blocks: Vec<Block>,
 }
 
 type FileId = ((i32, i32), u64);
@@ -84,7 +106,8 @@ impl Walk {
         let file = |map: &MemoryMap| (map.dev, map.inode);
         let code: FxHashSet<_> =
             space.maps.iter().filter(|map| map.perms.contains(MMPermissions::EXECUTE)).map(file).collect();
-        let (mut share, mut shared) = (Share::default(), FxHashMap::<FileId, (u64, String)>::default());
+        let mut share = Share { blocks: space.large_blocks(), ..Share::default() };
+        let mut shared = FxHashMap::<FileId, (u64, String)>::default();
         // That page is the kernel's, and beyond the end of `pagemap`.
         let maps = space.maps.iter().filter(|map| map.pathname != MMapPath::Vsyscall);
         for map in maps.filter(|map| map.perms.contains(MMPermissions::READ)) {
@@ -161,6 +184,7 @@ impl Walk {
         };
         let inherited = zone.map_or(unwatched.is_some(), |zone| space.subject.atlas.is_inherited(zone));
         let parent = space.parent.as_ref().filter(|_| inherited);
+        let mut block = share.blocks.partition_point(|block| block.range.end <= piece.start);
         for start in piece.clone().step_by(BATCH * PAGE as usize) {
             let count = ((piece.end - start).div_ceil(PAGE) as usize).min(BATCH);
             space
@@ -182,12 +206,19 @@ impl Walk {
                     self.causes.swap += PAGE;
                 } else if page.is_file() {
                     self.causes.mapped_files += PAGE;
+                    continue;
                 } else if parent_read.get_or_insert_with(&mut read_parent).is_some()
                     && self.parent_pages[index].is_present()
                 {
                     self.causes.copy_on_write += PAGE;
+                    continue;
                 } else {
                     self.add_page(space, address, purpose);
+                }
+                block += share.blocks[block..].iter().take_while(|block| block.range.end <= address).count();
+                if let Some(block) = share.blocks.get_mut(block).filter(|block| block.range.start <= address)
+                {
+                    block.resident_bytes += PAGE;
                 }
             }
         }

@@ -1,0 +1,87 @@
+//! Finds the large blocks from malloc that stay allocated and become resident by degrees.
+//!
+//! Such a block, a replay buffer for example, cannot grow past its size. An allocator's arena is
+//! mapped directly rather than taken from malloc, so it is never counted here.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+use tracer_model::Buffers;
+
+/// A smaller block cannot gain enough to matter.
+pub(super) const MIN_BYTES: u64 = 256 << 10;
+/// Any block can be caught while it is first written, so a buffer must have gained at this many walks.
+const MIN_GAINS: u32 = 2;
+
+/// One block, as one walk found it.
+pub(super) struct Block {
+    pub(super) range: Range<u64>,
+    /// Tells it from an earlier block at the same address, where allocations are seen.
+    pub(super) born: u32,
+    pub(super) resident_bytes: u64,
+}
+
+struct Record {
+    first_bytes: u64,
+    resident_bytes: u64,
+    gains: u32,
+}
+
+/// One process's large blocks at the last walk.
+#[derive(Default)]
+pub(super) struct BlockHistory(FxHashMap<(Range<u64>, u32), Record>);
+
+impl BlockHistory {
+    /// Takes in a walk, and forgets the blocks that it did not find.
+    pub(super) fn update(&mut self, blocks: Vec<Block>) {
+        let mut before = std::mem::take(&mut self.0);
+        for Block { range, born, resident_bytes } in blocks {
+            let key = (range, born);
+            let record = match before.remove(&key).filter(|known| known.resident_bytes <= resident_bytes) {
+                Some(known) => Record {
+                    resident_bytes,
+                    gains: known.gains + u32::from(resident_bytes > known.resident_bytes),
+                    ..known
+                },
+                None => Record { first_bytes: resident_bytes, resident_bytes, gains: 0 },
+            };
+            self.0.insert(key, record);
+        }
+    }
+
+    /// Adds the blocks that have been filling to the job's.
+    pub(super) fn add_to(&self, buffers: &mut Buffers) {
+        for ((range, _), record) in self.0.iter().filter(|(_, record)| record.gains >= MIN_GAINS) {
+            buffers.size_bytes += range.end - range.start;
+            buffers.resident_bytes += record.resident_bytes;
+            buffers.filled_bytes += record.resident_bytes - record.first_bytes;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Takes the birth and the resident bytes of a block of 100 at each walk.
+    fn after(walks: &[(u32, u64)]) -> [u64; 3] {
+        let (mut history, mut sum) = (BlockHistory::default(), Buffers::default());
+        for &(born, resident_bytes) in walks {
+            history.update(vec![Block { range: 0..100, born, resident_bytes }]);
+        }
+        history.add_to(&mut sum);
+        [sum.size_bytes, sum.resident_bytes, sum.filled_bytes]
+    }
+
+    #[test]
+    fn a_block_that_gains_twice_is_a_buffer() {
+        assert_eq!(after(&[(1, 10), (1, 20), (1, 20), (1, 35)]), [100, 35, 25]);
+    }
+
+    #[test]
+    fn blocks_that_are_written_once_or_replaced_are_not() {
+        assert_eq!(after(&[(1, 10), (1, 100), (1, 100)]), [0; 3]);
+        assert_eq!(after(&[(1, 10), (2, 20), (3, 30)]), [0; 3]);
+        assert_eq!(after(&[(0, 10), (0, 90), (0, 20), (0, 80)]), [0; 3]);
+    }
+}
