@@ -18,6 +18,11 @@ pub const MAGIC: u64 = u64::from_le_bytes(*b"leakl\0\0\x02");
 pub const BYTES: usize = HEADER_BYTES + CELLS as usize * CELL_WORDS * 8;
 /// Where its cells start.
 pub const HEADER_BYTES: usize = 4096;
+/// The size of each mapping in which the sampler marks blocks. It lies between two guards, and no thread's stack has
+/// this size, so the daemon can tell it from the job's own memory.
+pub const BITMAP_MAPPING_BYTES: usize = (8 << 20) + 3 * GUARD_BYTES;
+/// The size of those guards, which is a whole number of pages on every processor.
+pub const GUARD_BYTES: usize = 64 << 10;
 /// Stacks that a process remembers having published, by their key modulo this.
 pub const KEYS: usize = 8192;
 /// Keys change every `2^KEY_LIFE_SHIFT` ns, so that stacks which the daemon could not keep are sent again.

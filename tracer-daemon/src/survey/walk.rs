@@ -33,6 +33,17 @@ pub(super) struct Space<'a> {
 }
 
 impl Space<'_> {
+    /// Whether a mapping is one in which the sampler marks blocks. Its pages are leakline's, and not the job's.
+    fn is_bitmap(&self, map: &MemoryMap) -> bool {
+        let is_guard = |address: u64| {
+            let found = self.maps.get(self.maps.partition_point(|other| other.address.1 <= address));
+            found
+                .is_some_and(|other| other.address.0 <= address && !other.perms.contains(MMPermissions::READ))
+        };
+        let (start, end) = map.address;
+        end - start == ring::BITMAP_MAPPING_BYTES as u64 && is_guard(start.wrapping_sub(1)) && is_guard(end)
+    }
+
     fn large_blocks(&self) -> Vec<Block> {
         let atlas = &self.subject.atlas;
         let is_still_mapped = |range: &Range<u64>| {
@@ -54,7 +65,7 @@ impl Space<'_> {
 /// What one process adds to the job.
 #[derive(Default)]
 pub(super) struct Share {
-    /// Private pages that were counted for another process.
+    /// Private pages that were counted for another process, or that are the sampler's.
     pub(super) duplicates: u64,
     pub(super) shared: u64,
     /// Its large blocks that are mappings of their own, in order of address.
@@ -131,9 +142,13 @@ impl Walk {
                 self.causes.mapped_files += bytes;
                 continue;
             }
-            let before = (self.causes, share.duplicates);
+            let (before, unknown) = ((self.causes, share.duplicates), self.unknown);
             for (piece, zone) in space.subject.atlas.pieces(range) {
                 self.add_piece(space, map, piece, zone, &mut share)?;
+            }
+            if space.is_bitmap(map) {
+                share.duplicates += self.causes.host_bytes() - before.0.host_bytes();
+                (self.causes, self.unknown) = (before.0, unknown);
             }
             if is_library && (self.causes.host_bytes(), share.duplicates) == (before.0.host_bytes(), before.1)
             {

@@ -4,12 +4,14 @@ use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use core::sync::atomic::{AtomicU8, AtomicUsize};
 
 use tracer_common::arch::ADDRESS_BITS;
+use tracer_common::ring::BITMAP_MAPPING_BYTES;
 
 use super::system;
 
 const REGION_BITS: u32 = 30;
 const REGIONS: usize = 1 << (ADDRESS_BITS - REGION_BITS);
 const BITMAP_BYTES: usize = 1 << (REGION_BITS - 7);
+const _: () = assert!(BITMAP_BYTES <= BITMAP_MAPPING_BYTES);
 
 /// The bitmap of each region, or 0. Only pages with a mark take RAM, here and there.
 static BITMAPS: [AtomicUsize; REGIONS] = [const { AtomicUsize::new(0) }; REGIONS];
@@ -42,10 +44,10 @@ pub(super) fn clear(block: usize) -> bool {
 pub(super) fn set(block: usize) -> Option<()> {
     let region = BITMAPS.get(block >> REGION_BITS).filter(|_| block.is_multiple_of(16))?;
     if region.load(Acquire) == 0 {
-        let bitmap = system::reserve(BITMAP_BYTES)?;
+        let bitmap = system::reserve_guarded(BITMAP_MAPPING_BYTES)?;
         if region.compare_exchange(0, bitmap, AcqRel, Acquire).is_err() {
             // SAFETY: another thread's bitmap was taken, so nothing knows of this one.
-            unsafe { system::release(bitmap, BITMAP_BYTES) };
+            unsafe { system::release_guarded(bitmap, BITMAP_MAPPING_BYTES) };
         }
     }
     let (byte, mask) = bit(region.load(Acquire), block);

@@ -3,6 +3,7 @@
 use core::ffi::CStr;
 
 use tracer_common::arch::syscall::*;
+use tracer_common::ring::GUARD_BYTES;
 
 use super::arch;
 
@@ -96,11 +97,21 @@ pub(super) fn reserve_wiped(bytes: usize) -> Option<usize> {
     reserve(bytes).filter(|&start| unsafe { call(MADVISE, [start, bytes, WIPE_ON_FORK]) }.is_some())
 }
 
+/// The same between two guards, which keep the kernel from merging it with its neighbours.
+pub(super) fn reserve_guarded(bytes: usize) -> Option<usize> {
+    let start = reserve(bytes + 2 * GUARD_BYTES)? + GUARD_BYTES;
+    for guard in [start - GUARD_BYTES, start + bytes] {
+        // SAFETY: both ends of the new mapping are unused.
+        unsafe { raw(MPROTECT, [guard, GUARD_BYTES, 0]) };
+    }
+    Some(start)
+}
+
 /// # Safety
-/// Nothing may use the memory.
-pub(super) unsafe fn release(start: usize, bytes: usize) {
+/// The memory must come from [`reserve_guarded`], and nothing may use it.
+pub(super) unsafe fn release_guarded(start: usize, bytes: usize) {
     // SAFETY: the caller vouches for the range.
-    unsafe { raw(MUNMAP, [start, bytes]) };
+    unsafe { raw(MUNMAP, [start - GUARD_BYTES, bytes + 2 * GUARD_BYTES]) };
 }
 
 fn with_file<T>(path: &CStr, work: impl FnOnce(usize) -> Option<T>) -> Option<T> {
