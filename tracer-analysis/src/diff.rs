@@ -3,10 +3,9 @@
 use serde::Serialize;
 use tracer_model::Memory;
 
+use crate::constants::MIN_EPOCHS;
 use crate::pairing::{self, Likeness, is_growth};
 use crate::report::{Cause, Finding, Report, SCHEMA, Verdict};
-use crate::trend::MIN_EPOCHS;
-use crate::verdict::SHARE_OF_JOB;
 
 /// A trace must have had room for this many times the least that shows.
 const MARGIN: f64 = 2.0;
@@ -150,11 +149,7 @@ fn doubt(then: &Finding, old: &Report, new: &Report, unpaired: &[&Finding]) -> O
             || now.verdict.is_harmful() && (now.site.is_none() || then.site.is_none());
         is_vague && now.memory == then.memory && now.bytes as f64 >= expected / 4.0
     };
-    let least = match then.cause {
-        Cause::Allocations | Cause::PythonObjects => 0.0,
-        _ => SHARE_OF_JOB * new.epochs.first().map_or(0.0, |first| first.host_bytes as f64),
-    };
-    let least = least.max(new.detection_limit.unwrap_or(0) as f64 * epochs);
+    let least = new.detection_limit.unwrap_or(0) as f64 * epochs;
     // The old trace has shown it with what it had.
     let has_room = expected >= (MARGIN * least).min(least.max(0.9 * then.bytes as f64));
     let period = then.period.unwrap_or(epochs_between_steps(then, old)).max(1);

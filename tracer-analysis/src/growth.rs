@@ -6,11 +6,11 @@ use std::ops::Range;
 use serde::Serialize;
 use tracer_model::{Memory, Pid, Pool, StackId};
 
-use crate::boundaries::Boundaries;
 use crate::report::Cause;
-use crate::sites::{Group, Kind, Site};
+use crate::series::boundaries::Boundaries;
+use crate::series::sites::{Group, Kind, Part, Site};
+use crate::stats::Shape;
 use crate::timeline::History;
-use crate::trend::Shape;
 use crate::verdict::Judged;
 
 /// One way in which stacks account for memory. Two are never added up.
@@ -113,22 +113,23 @@ pub(crate) struct Source<'a> {
     pub(crate) finding: Option<usize>,
 }
 
-/// A group's parts, with their changes at some points multiplied by `factor`.
-fn parts<'a>(
-    group: &'a Group<'a>,
+/// A part, with its changes at some points multiplied by `factor`.
+fn source<'a>(
+    part: &Part<'a>,
     measure: Measure,
-    points: Range<usize>,
+    points: &Range<usize>,
     factor: f64,
     finding: Option<usize>,
-) -> impl Iterator<Item = Source<'a>> {
-    group.parts.iter().map(move |part| Source {
+) -> Source<'a> {
+    let bytes = part.history.change(points).growth() as f64 * factor;
+    Source {
         measure,
         stack: part.stack,
         pid: Some(part.pid),
-        bytes: part.history.change(&points).growth() as f64 * factor,
+        bytes,
         history: Some((part.history, factor)),
         finding,
-    })
+    }
 }
 
 pub(crate) fn sources<'a>(
@@ -138,10 +139,11 @@ pub(crate) fn sources<'a>(
 ) -> Vec<Source<'a>> {
     let (span, mut sources) = (boundaries.span(), Vec::new());
     let positions = findings.iter().enumerate().rev();
-    let positions: BTreeMap<_, _> = positions
-        .filter_map(|(at, finding)| Some(((finding.group?.kind, finding.group?.site), at)))
-        .collect();
-    let finding = |group: &Group<'_>| positions.get(&(group.kind, group.site)).copied();
+    let positions =
+        BTreeMap::from_iter(positions.flat_map(|(at, it)| it.parts.iter().map(move |part| (part.key(), at))));
+    let source = |part: &Part<'a>, measure, factor| {
+        source(part, measure, &span, factor, positions.get(&part.key()).copied())
+    };
     let makes_objects = |group: &&Group<'_>| {
         group.kind == Kind::Clue(Pool::ObjectPages) && group.site != Site::Unknown && group.gain(&span) > 0.0
     };
@@ -152,11 +154,9 @@ pub(crate) fn sources<'a>(
         let makers = || groups.iter().filter(makes_objects);
         if group.site == Site::Arenas && group.gain(&span) > 0.0 && makers().next().is_some() {
             let factor = group.gain(&span) / makers().map(|maker| maker.gain(&span)).sum::<f64>();
-            sources.extend(
-                makers().flat_map(|maker| parts(maker, measure, span.clone(), factor, finding(maker))),
-            );
+            sources.extend(makers().flat_map(|maker| &maker.parts).map(|part| source(part, measure, factor)));
         } else {
-            sources.extend(parts(group, measure, span.clone(), 1.0, finding(group)));
+            sources.extend(group.parts.iter().map(|part| source(part, measure, 1.0)));
         }
     }
     for (position, finding) in findings.iter().enumerate() {
@@ -168,15 +168,17 @@ pub(crate) fn sources<'a>(
 
 /// A clue has no bytes of its own, so it shares out those of its finding.
 fn of_clue<'a>(judged: &Judged<'a>, measure: Measure, position: usize) -> Vec<Source<'a>> {
-    let (bytes, finding) = (judged.gained(), Some(position));
-    let Some(group) = judged.group.filter(|group| group.gain(&judged.points) > 0.0) else {
+    let (bytes, finding) = (judged.trend.bytes, Some(position));
+    let gain: f64 = judged.parts.iter().map(|part| part.history.change(&judged.points).growth() as f64).sum();
+    if gain <= 0.0 {
         return vec![Source { measure, stack: StackId::UNKNOWN, pid: None, bytes, history: None, finding }];
-    };
-    let sources = parts(group, measure, judged.points.clone(), bytes / group.gain(&judged.points), finding);
+    }
+    let sources =
+        judged.parts.iter().map(|part| source(part, measure, &judged.points, bytes / gain, finding));
     // What comes and goes has its whole height in each epoch.
     let unscaled =
         |source: Source<'a>| Source { history: source.history.map(|(own, _)| (own, 1.0)), ..source };
-    if judged.shape == Shape::Flat { sources.map(unscaled).collect() } else { sources.collect() }
+    if judged.trend.shape == Shape::Flat { sources.map(unscaled).collect() } else { sources.collect() }
 }
 
 /// Each stack's change in each measure, in their order, without those that have none.

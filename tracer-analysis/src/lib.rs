@@ -7,7 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod attribution;
-mod boundaries;
+pub mod constants;
 pub mod diff;
 pub mod gate;
 pub mod growth;
@@ -17,8 +17,8 @@ mod pairing;
 pub mod picture;
 pub mod quests;
 pub mod report;
-mod sites;
+mod series;
+pub mod stats;
 pub mod suspect;
 pub mod timeline;
-pub mod trend;
 mod verdict;

@@ -2,8 +2,8 @@
 
 use tracer_model::blame::file_name;
 
+use crate::constants::MIN_GROWTH;
 use crate::report::{Finding, FrameView, Report, Verdict};
-use crate::trend::MIN_GROWTH;
 
 /// Two runs of one job differ by less than this factor.
 const LEEWAY: f64 = 1.25;

@@ -2,9 +2,9 @@
 
 use tracer_model::{Quest, Search};
 
-use crate::boundaries::Boundaries;
 use crate::report::{Cause, Verdict};
-use crate::sites::{self, Group, Kind, Site};
+use crate::series::boundaries::Boundaries;
+use crate::series::sites::{self, Group, Kind, Part, Site};
 use crate::timeline::Timeline;
 use crate::verdict::{self, Judged};
 
@@ -26,20 +26,24 @@ pub(crate) fn held<'a>(judged: &Judged<'a>) -> Option<&'a Group<'a>> {
 /// The quests for a trace as it stands, most important first.
 pub fn of(timeline: &Timeline) -> Vec<Quest> {
     let boundaries = Boundaries::of(timeline);
-    let groups = sites::groups(&boundaries);
+    let groups = sites::groups(timeline);
     let quest = |judged: &Judged<'_>| {
         let group = held(judged).filter(|_| judged.cause != Cause::Spike)?;
-        let (stack, pool) = group.parts.first().map(|part| (part.stack, part.pool))?;
-        let mut stacks: Vec<_> =
-            timeline.stack_ids().filter(|&id| Site::at(timeline, id, pool) == group.site).collect();
+        let (stack, pool) = judged.heaviest()?;
+        // The site's other stacks were judged apart, and may belong to a bounded neighbour with a holder of its own.
+        let has = |parts: &[Part<'_>], id| parts.binary_search_by_key(&id, |part| part.stack).is_ok();
+        let is_own = |&id: &_| {
+            Site::at(timeline, id, pool) == group.site && (has(&judged.parts, id) || !has(&group.parts, id))
+        };
+        let mut stacks = Vec::from_iter(timeline.stack_ids().filter(is_own));
         stacks.push(stack);
         stacks.sort_unstable();
         Some(Quest {
             stack,
             pool,
             stacks,
-            pile: (judged.cause == Cause::PileUp).then_some(judged.height as u64),
-            leaked: judged.growth(),
+            pile: (judged.cause == Cause::PileUp).then_some(judged.trend.bytes as u64),
+            leaked: judged.trend.grows().then_some(judged.trend.bytes),
         })
     };
     verdict::judge(&boundaries, &groups).findings.iter().filter_map(quest).take(MAX_QUESTS).collect()

@@ -1,17 +1,19 @@
-//! Names a first suspect long before there are epochs enough for a verdict.
+//! Names a first suspect long before there are epochs enough for a verdict, and withdraws one that stops growing.
 
 use serde::Serialize;
-use tracer_model::{Amount, Memory, Pool};
+use tracer_model::{Amount, Memory, Pool, StackId};
 
-use crate::boundaries::Boundaries;
+use crate::constants::{DWARFS, MIN_GROWTH};
 use crate::report::FrameView;
-use crate::sites::{self, Group, Kind, Site};
+use crate::series::boundaries::Boundaries;
+use crate::series::sites::{self, Group, Kind, Site};
+use crate::stats::{self, Shape, Test, Trend};
 use crate::timeline::Timeline;
-use crate::trend::{self, Shape};
 
 /// The least stretch that is looked at.
 const WINDOW_SECONDS: f64 = 10.0;
-const MIN_BYTES: f64 = 256.0 * 1024.0;
+/// A trace is looked at again once it is this many times as long.
+const LOOK_AGAIN: f64 = 1.15;
 const MAX_SUSPECTS: usize = 8;
 
 /// A site that has grown throughout the latter part of the trace. It may yet stop, or be released.
@@ -21,62 +23,109 @@ pub struct Suspect {
     pub site: FrameView,
     /// Where its memory lives.
     pub memory: Memory,
-    /// Its rate.
+    /// Its rate, or 0 if it is withdrawn.
     pub bytes_per_hour: i64,
-    /// When it was found, in seconds since the trace began.
+    /// When it was found or withdrawn, in seconds since the trace began.
     pub seconds: f64,
+    /// Whether it was named earlier, and has stopped growing.
+    #[serde(skip)]
+    pub is_withdrawn: bool,
 }
 
 /// Looks at a timeline as it grows, ever less often.
 #[derive(Default)]
 pub struct Suspects {
     looked_seconds: f64,
-    named: Vec<FrameView>,
+    /// The suspects that stand, each with a stack and pool of the site that was judged for it.
+    named: Vec<(FrameView, StackId, Pool)>,
+}
+
+fn trend(window: &Boundaries<'_>, group: &Group<'_>) -> Trend {
+    stats::fit(&window.levels(group.histories(), Amount::growth), &[], Test::ALONE)
 }
 
 impl Suspects {
-    /// The fastest-growing site, if it is time to look and that has not been named yet.
-    pub fn look(&mut self, timeline: &Timeline) -> Option<Suspect> {
-        let seconds = timeline.points.last()?.seconds;
-        if seconds < WINDOW_SECONDS.max(1.15 * self.looked_seconds) || self.named.len() == MAX_SUSPECTS {
-            return None;
+    /// If it is time to look: the suspects that have stopped, and the fastest-growing site unless that is named already.
+    pub fn look(&mut self, timeline: &Timeline) -> Vec<Suspect> {
+        let seconds = timeline.points.last().map_or(0.0, |point| point.seconds);
+        if seconds < WINDOW_SECONDS.max(LOOK_AGAIN * self.looked_seconds) {
+            return Vec::new();
         }
         self.looked_seconds = seconds;
         let from = timeline
             .points
             .partition_point(|point| point.seconds < seconds - WINDOW_SECONDS.max(seconds / 2.0));
-        let window = Boundaries::improvised(timeline, from..timeline.points.len());
-        let groups = sites::groups(&window);
-        let rates = groups.iter().filter_map(|group| Some((group, steady_rate(&window, group)?)));
-        let (group, rate) = rates.max_by(|a, b| a.1.total_cmp(&b.1))?;
-        let Kind::Allocated(memory) = group.kind else { return None };
-        let span = window.span();
-        let by_pages = (group.site == Site::Arenas).then(|| sites::shares(&groups, Pool::ObjectPages, &span));
-        let group = by_pages.and_then(|shares| Some(shares.first()?.0)).unwrap_or(group);
-        let stack = group.parts.iter().max_by_key(|part| part.history.change(&span).growth())?.stack;
-        let site = FrameView::from(timeline.site(stack)?);
-        let is_import = timeline
-            .frames(stack)
-            .iter()
-            .flat_map(|frame| &frame.file)
-            .any(|file| file.contains("importlib"));
-        if is_import || self.named.contains(&site) {
+        let (window, groups) =
+            (Boundaries::improvised(timeline, from..timeline.points.len()), sites::groups(timeline));
+        let has_stopped = |&mut (_, stack, pool): &mut _| {
+            let now = sites::find(&groups, Kind::of(pool), Site::at(timeline, stack, pool))
+                .map(|group| trend(&window, group));
+            now.is_none_or(|now| now.is_released || matches!(now.shape, Shape::Flat | Shape::Stopped { .. }))
+        };
+        let withdrawn = self.named.extract_if(.., has_stopped);
+        let withdrawn = withdrawn.map(|(site, _, pool)| Suspect {
+            site,
+            memory: pool.memory(),
+            bytes_per_hour: 0,
+            seconds,
+            is_withdrawn: true,
+        });
+        let mut news = Vec::from_iter(withdrawn);
+        news.extend(self.fastest(&window, &groups, seconds));
+        news
+    }
+
+    fn fastest(&mut self, window: &Boundaries<'_>, groups: &[Group<'_>], seconds: f64) -> Option<Suspect> {
+        let (timeline, span) = (window.timeline, window.span());
+        let heaviest = |group: &Group<'_>| {
+            group
+                .parts
+                .iter()
+                .max_by_key(|part| part.history.change(&span).growth())
+                .map(|part| (part.stack, part.pool))
+        };
+        let is_candidate = |group: &&Group<'_>| {
+            matches!(group.kind, Kind::Allocated(_))
+                && group.site.is_named()
+                && DWARFS * group.gain(&span) >= MIN_GROWTH
+        };
+        let mut candidates = Vec::from_iter(groups.iter().filter(is_candidate));
+        candidates.sort_by_cached_key(|group| -group.gain(&span) as i64);
+        let trends = candidates.into_iter().take(MAX_SUSPECTS).map(|group| (group, trend(window, group)));
+        let (group, trend) = trends
+            .filter(|(_, trend)| trend.grows() && !trend.is_released)
+            .max_by(|a, b| a.1.rate.mean.total_cmp(&b.1.rate.mean))?;
+        let by_pages = (group.site == Site::Arenas).then(|| sites::shares(groups, Pool::ObjectPages, &span));
+        let (shown, _) = heaviest(by_pages.and_then(|shares| Some(shares.first()?.0)).unwrap_or(group))?;
+        let (site, (stack, pool)) = (FrameView::from(timeline.site(shown)?), heaviest(group)?);
+        if timeline.is_import(shown)
+            || self.named.len() == MAX_SUSPECTS
+            || self.named.iter().any(|(named, ..)| *named == site)
+        {
             return None;
         }
-        self.named.push(site.clone());
-        let bytes_per_hour = (rate * window.epochs() as f64 / window.seconds() * 3600.0) as i64;
-        Some(Suspect { site, memory, bytes_per_hour, seconds })
+        self.named.push((site.clone(), stack, pool));
+        let bytes_per_hour = (trend.rate.mean * window.epochs() as f64 / window.seconds() * 3600.0) as i64;
+        Some(Suspect { site, memory: pool.memory(), bytes_per_hour, seconds, is_withdrawn: false })
     }
 }
 
-fn steady_rate(window: &Boundaries<'_>, group: &Group<'_>) -> Option<f64> {
-    let is_candidate = matches!(group.kind, Kind::Allocated(_)) && group.site.is_named();
-    if !is_candidate || group.gain(&window.span()) < MIN_BYTES {
-        return None;
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::made_up::{Job, Site};
+
+    #[test]
+    fn a_suspect_is_withdrawn_once_it_stops_growing_and_not_before() {
+        for (growing, expected) in [(20, &[false, true][..]), (120, &[false])] {
+            let (mut job, mut suspects) =
+                (Job::new([Site::new("train.py", 1, "step", "")]), Suspects::default());
+            let mut news = Vec::new();
+            for second in 0..120 {
+                job = job.epochs(1, &[i64::from(second < growing)]);
+                news.extend(suspects.look(&job.timeline).iter().map(|it| it.is_withdrawn));
+            }
+            assert_eq!(news, expected);
+        }
     }
-    let Shape::Growing(growth) = trend::classify(&window.levels(group.histories(), Amount::growth)) else {
-        return None;
-    };
-    (growth.total >= MIN_BYTES && 2 * growth.steps * growth.period > window.epochs())
-        .then_some(growth.slope.rate)
 }

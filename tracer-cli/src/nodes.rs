@@ -19,7 +19,7 @@ use crate::views;
 /// How long a node that is cut off is waited for, once all the others have ended.
 const STRAGGLER: Duration = Duration::from_secs(30);
 /// A node with only intervals gets this many, though the others are done: twice what a verdict needs.
-const MIN_INTERVALS: u64 = 2 * tracer_analysis::trend::MIN_EPOCHS as u64;
+const MIN_INTERVALS: u64 = 2 * tracer_analysis::constants::MIN_EPOCHS as u64;
 
 /// A machine, as files and progress name it.
 pub(crate) struct Node {

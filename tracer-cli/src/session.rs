@@ -240,11 +240,11 @@ impl Session {
         if let Update::Epoch(epoch) = &update {
             self.epochs = epoch.index;
         }
-        let suspect = self.suspects.look(&self.timeline);
-        suspect.iter().for_each(|suspect| self.live.suspect(suspect));
+        let suspects = self.suspects.look(&self.timeline);
+        suspects.iter().for_each(|suspect| self.live.suspect(suspect));
         if self.format == Format::Jsonl {
             let node = self.node.as_deref();
-            self.results.emit(&jsonl::lines(&update, suspect.as_ref(), &self.timeline, self.path(), node))?;
+            self.results.emit(&jsonl::lines(&update, &suspects, &self.timeline, self.path(), node))?;
         }
         Ok(())
     }

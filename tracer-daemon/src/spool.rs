@@ -172,7 +172,7 @@ impl Reading {
         while let Ok(Some(update)) = self.follower.take() {
             has_grown |= matches!(update.kind, Some(Kind::Tick(_) | Kind::Epoch(_)));
             convert::decode(update).iter().flatten().for_each(|update| self.timeline.apply(update));
-            self.timeline.keep_recent(MAX_DELTAS);
+            self.timeline.thin(MAX_DELTAS);
         }
         has_grown && self.timeline.has_begun()
     }

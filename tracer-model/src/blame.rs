@@ -133,6 +133,17 @@ pub fn rank(frame: &Frame) -> Rank {
     }
 }
 
+/// Whether a mapping was made by an allocator that had run out, on behalf of whoever asked next.
+pub fn grew_an_allocator(frames: &[&Frame]) -> bool {
+    let mut plumbing = frames.iter().take_while(|frame| rank(frame) == Rank::Plumbing);
+    plumbing.any(|frame| {
+        let names =
+            [&frame.function, &frame.module].map(|name| file_name(name.as_deref().unwrap_or_default()));
+        frame.role == Role::Interpreter
+            || names.iter().any(|name| name.contains("alloc") || name.contains("memalign"))
+    })
+}
+
 /// The last component of a path.
 pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)

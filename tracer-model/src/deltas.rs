@@ -7,10 +7,11 @@ use serde::Serialize;
 use super::{Pid, SizeClass, StackId};
 
 /// Where memory lives. Different kinds are never added up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Memory {
     /// Private RAM.
+    #[default]
     Host,
     /// RAM that processes can share, such as `/dev/shm`.
     Shared,

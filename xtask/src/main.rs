@@ -48,6 +48,19 @@ enum Verb {
         #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(10..))]
         seconds: u32,
     },
+    /// Print the judgement's error rates on generated traces, and fail if one misses its target.
+    #[command(disable_help_flag = true)]
+    Calibrate {
+        /// See `cargo xtask calibrate --help`.
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        flags: Vec<String>,
+    },
+    /// Keep recordings in `fixtures/replays`, with neutral paths.
+    AddReplay {
+        /// Each is named as its replay will be.
+        #[arg(required = true)]
+        recordings: Vec<PathBuf>,
+    },
     /// Fuzz the readers of recordings, of CPython's memory, of the job's output and of settings.
     Fuzz {
         /// The targets to run.
@@ -95,6 +108,11 @@ fn perform(verb: Verb) -> Result<()> {
             suite::end_to_end(&["--skip", "cases::", "--skip", "::long::"].map(String::from))
         }
         Verb::Bench { tools, models, seconds } => bench::run(&tools, &models, seconds),
+        Verb::Calibrate { flags } => suite::calibration("calibrate", flags),
+        Verb::AddReplay { recordings } => suite::calibration(
+            "add-replay",
+            recordings.iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>()?,
+        ),
         Verb::Soak { minutes } => bench::soak(minutes),
         Verb::BenchHolder => bench::holder(),
         Verb::BenchReport => bench::report(),

@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 
 use tracer_model::{Amount, Pid, Pool, SizeClass, StackId};
 
-use crate::sites::Site;
+use crate::series::sites::Site;
 use crate::timeline::{Histories, History, Timeline};
 use caches::Role;
 

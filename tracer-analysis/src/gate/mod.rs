@@ -9,11 +9,11 @@ use serde::Serialize;
 use tracer_model::units::{bytes, count};
 use tracer_model::{Ending, Memory};
 
+use crate::constants::MIN_GROWTH;
 pub use crate::pairing::fingerprint;
 use crate::pairing::is_growth;
 use crate::report::{Finding, Report, Verdict};
 use crate::timeline::Timeline;
-use crate::trend::MIN_GROWTH;
 pub use suppressions::{BadRule, Suppressions};
 
 /// What is left of a site when suppressions cover all but this share of it is noise.
@@ -171,7 +171,7 @@ pub fn decide(timeline: &Timeline, report: &Report, policy: &Policy) -> Decision
         decision.gaps.push(gap.into());
     }
     if decision.rulings.iter().any(|ruling| ruling.status == Status::Unsettled) && decision.gaps.is_empty() {
-        decision.gaps.push(crate::verdict::TOO_EARLY.into());
+        decision.gaps.push(crate::verdict::too_early(report.epochs_needed));
     }
     if !decision.breaches.is_empty() || decision.rulings.iter().any(|ruling| ruling.status.fails()) {
         decision.outcome = Outcome::Failed;
@@ -204,10 +204,17 @@ impl Decision {
             }
         }
         let Some(limit) = limits.growth.filter(|_| !growing.is_empty()) else { return };
+        let own = |finding: &Finding| finding.bytes_per_epoch.saturating_add(finding.holes_per_epoch) as f64;
+        // Growth that is too minor to list goes with the harmful findings, in proportion.
+        let harmful = report
+            .findings
+            .iter()
+            .filter(|it| (it.memory == Memory::Device) == on_device && it.verdict.is_harmful());
+        let with_minor = report.harmful_growth(on_device) as f64 / harmful.map(own).sum::<f64>().max(1.0);
         let rate = |(finding, ruling): &(&Finding, &mut Ruling)| {
-            ruling.share * finding.bytes_per_epoch.saturating_add(finding.holes_per_epoch) as f64
+            ruling.share * own(finding) * if finding.verdict.is_harmful() { with_minor } else { 1.0 }
         };
-        let per_epoch: f64 = growing.iter().map(rate).sum();
+        let per_epoch = growing.iter().map(rate).sum::<f64>().round();
         let (rate, most, unit) = match limit {
             Rate::PerEpoch(most) => (per_epoch, most, "epoch"),
             Rate::PerHour(most) => (per_epoch * 3600.0 / report.pace.seconds, most, "hour"),
@@ -226,22 +233,6 @@ impl Decision {
     }
 }
 
-/// Once a job has one harmful cause, growth that is scattered or unseen is no longer sought. If that cause
-/// is excused, the rest must not pass with it.
-fn unlisted_growth(report: &Report) -> Option<String> {
-    let (causes, epochs) = (&report.breakdown, report.epochs.len() as f64);
-    let measured =
-        [causes.live_heap, causes.python_objects, causes.mappings, causes.shared].map(|rate| rate as f64);
-    let in_ram =
-        report.findings.iter().filter(|it| it.memory != Memory::Device && it.verdict != Verdict::PageCache);
-    let listed: f64 =
-        in_ram.map(|finding| (finding.bytes as f64 / epochs).max(finding.bytes_per_epoch as f64)).sum();
-    let (rest, job) = (measured.iter().sum::<f64>() - listed, report.epochs.first()?.host_bytes as f64);
-    (report.verdict.is_harmful() && rest > listed / 2.0 && rest * epochs >= MIN_GROWTH.max(job / 20.0)).then(|| {
-        format!("Live memory grows by {} per epoch more than the findings explain. Fix those, and check again.", bytes(rest as i64))
-    })
-}
-
 /// Why the trace cannot vouch for what it does not list.
 fn gaps(timeline: &Timeline, report: &Report) -> Vec<String> {
     let mut gaps = report.gaps.clone();
@@ -252,7 +243,6 @@ fn gaps(timeline: &Timeline, report: &Report) -> Vec<String> {
         gaps.push(STOPPED_EARLY.into());
     }
     gaps.extend(report.blind_spots().map(|notice| notice.message.clone()));
-    gaps.extend(unlisted_growth(report));
     let left_out = [
         (report.counters.untraced_processes, "processes were not traced. Check a part of the job"),
         (timeline.dropped_updates, "updates were left out. Check a shorter run"),

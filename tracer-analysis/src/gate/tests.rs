@@ -124,7 +124,6 @@ fn an_excused_leak_does_not_excuse_what_comes_with_it() {
     let policy = against(&[(LOADER, 2)]);
     assert_eq!(outcome(&policy, |report| report.findings[0].holes_per_epoch = MIB), Outcome::Passed);
     assert_eq!(outcome(&policy, |report| report.findings[0].holes_per_epoch = 50 * MIB), Outcome::Failed);
-    assert_eq!(outcome(&policy, |report| report.breakdown.live_heap = 9 * MIB), Outcome::Inconclusive);
     let roomy = Policy { host: Limits { growth: None, peak: Some(1 << 40) }, ..Policy::default() };
     let rests = |report: &mut Report| {
         (report.findings[0].verdict, report.findings[0].bytes_per_epoch) = (Verdict::Inconclusive, 0)

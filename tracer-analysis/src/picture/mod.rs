@@ -8,11 +8,12 @@ mod tests;
 
 use tracer_model::{Headroom, StackId};
 
-use crate::boundaries::Boundaries;
 use crate::growth::{self, Measure};
 use crate::report::Report;
+use crate::series::boundaries::Boundaries;
+use crate::series::sites;
 use crate::timeline::Timeline;
-use crate::{sites, verdict};
+use crate::verdict;
 pub use processes::Process;
 pub use rows::Row;
 pub use samples::Sample;
@@ -59,7 +60,7 @@ pub struct Ceiling {
 /// Judges a trace as it stands, and pictures it.
 pub fn draw(timeline: &Timeline) -> (Report, Picture) {
     let boundaries = Boundaries::of(timeline);
-    let groups = sites::groups(&boundaries);
+    let groups = sites::groups(timeline);
     let judgement = verdict::judge(&boundaries, &groups);
     let sources = growth::sources(&boundaries, &groups, &judgement.findings);
     let mut stacks = growth::by_stack(&sources);

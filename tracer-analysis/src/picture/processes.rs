@@ -3,8 +3,8 @@
 use rustc_hash::FxHashMap;
 use tracer_model::{Member, Pid};
 
-use crate::boundaries::Boundaries;
 use crate::growth::{Measure, Source};
+use crate::series::boundaries::Boundaries;
 
 /// Boundaries at which each role's RAM is given.
 const MAX_LEVELS: usize = 120;

@@ -5,10 +5,10 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 use tracer_model::StackId;
 
-use crate::boundaries::Boundaries;
 use crate::growth::{Measure, Source};
 use crate::report::{Report, Verdict};
-use crate::sites::Site;
+use crate::series::boundaries::Boundaries;
+use crate::series::sites::Site;
 
 /// One site in one measure.
 pub struct Row {
@@ -41,13 +41,10 @@ pub(super) fn of(boundaries: &Boundaries<'_>, sources: &[Source<'_>], report: &R
         let site = Site::of(source.stack, boundaries.timeline.site(source.stack));
         by_site.entry((source.measure, site)).or_default().push(source);
     }
-    let row = |((measure, site), sources): (_, Vec<&Source<'_>>)| {
+    let row = |((measure, _), sources): (_, Vec<&Source<'_>>)| {
         let heaviest = sources.iter().max_by(|a, b| a.bytes.total_cmp(&b.bytes))?;
-        // Minor sites can be judged together, and that verdict is not their own.
-        let is_own = |&at: &usize| {
-            report.findings.get(at).is_some_and(|finding| finding.site.is_some() || !Site::is_named(site))
-        };
-        let finding = sources.iter().filter_map(|source| source.finding).filter(is_own).min();
+        let finding =
+            sources.iter().filter_map(|source| source.finding).filter(|&at| at < report.findings.len()).min();
         let row = Row {
             measure,
             stack: heaviest.stack,

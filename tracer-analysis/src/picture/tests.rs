@@ -83,9 +83,9 @@ fn a_leak_that_is_spread_over_many_lines_is_found() {
 
 #[test]
 fn a_small_leak_is_named_among_more_busy_sites_than_can_be_judged_apart() {
-    let mut job = Job::new((1..=500).map(|line| Site { line, ..STEP })).in_units_of(32 << 10);
-    for epoch in 0..301 {
-        let mut gains = vec![if epoch % 2 == 0 { 1000 } else { -1000 }; 500];
+    let mut job = Job::new((1..=2500).map(|line| Site { line, ..STEP })).in_units_of(128 << 10);
+    for epoch in 0..61 {
+        let mut gains = vec![if epoch % 2 == 0 { 1000 } else { -1000 }; 2500];
         gains[499] = 1;
         job = job.epochs(1, &gains);
     }

@@ -61,6 +61,10 @@ pub(super) fn advice(timeline: &Timeline, finding: &Judged<'_>, frames: &[&Frame
             "Look for what takes GPU memory without an allocation call: new contexts, compiled kernels or captured graphs. \
              If the trace had no root, attach as root."
         }
+        (Verdict::Bounded, _) if finding.ceiling.is_some() => {
+            "Nothing, if this is a buffer of a fixed size. If it is the spare room of an array that is replaced by a \
+             larger one when it is full, trace until that happens."
+        }
         (Verdict::Bounded, _) => {
             "Nothing, if this size is intended. Otherwise lower the buffer's or the cache's capacity."
         }
@@ -95,9 +99,13 @@ pub(super) fn advice(timeline: &Timeline, finding: &Judged<'_>, frames: &[&Frame
             "This line was the first to write to these pages. If they are in a private heap, it may have freed them, \
              and another line may keep them now: `leakline snapshot` shows which variables keep the most."
         }
+        (_, Cause::Filling) if finding.ceiling.is_some() => {
+            "This writes into a buffer that takes RAM only as it fills, and that will not fit once it is full. Make it \
+             smaller, or map it from a file."
+        }
         (_, Cause::Filling) => {
-            "This writes into memory that was allocated earlier and takes RAM only as it fills. It stops when that \
-             is full: size the buffer to fit, or map it from a file."
+            "This writes into memory that was reserved earlier, such as an allocator's arena or a large array. Find what \
+             keeps this line's results; `leakline snapshot` shows which variables keep the most."
         }
         (_, Cause::ThreadStacks) => {
             "Threads are started and never end, or are never joined. Reuse them, or join them."

@@ -1,10 +1,13 @@
 //! Reconciles the job's growth with its causes.
 
 use serde::Serialize;
-use tracer_model::{Causes, Pool, cause_names};
+use tracer_model::{Memory, Pool, cause_names};
 
-use crate::boundaries::Boundaries;
-use crate::trend::{self, Estimator};
+use super::forecast::ram_rate;
+use crate::constants::{DWARFS, MIN_EPOCHS};
+use crate::series::boundaries::Boundaries;
+use crate::stats::{self, Rate, Shape, Test};
+use crate::verdict::{Judged, Judgement, Verdict};
 
 /// Bytes per epoch, by cause. The other fields sum to `growth`.
 #[derive(Debug, Default, Serialize)]
@@ -37,56 +40,102 @@ pub struct Breakdown {
     pub unexplained: i64,
 }
 
-impl Breakdown {
-    pub(super) fn of(boundaries: &Boundaries<'_>) -> Self {
-        let walked = boundaries
-            .at()
-            .enumerate()
-            .filter_map(|(index, point)| Some((index, point.footprint, point.footprint.causes?)));
-        let walked: Vec<_> = walked.collect();
-        let mut breakdown = if walked.len() >= boundaries.points.len().clamp(2, 3) {
-            let totals: Vec<_> = walked
-                .iter()
-                .map(|(index, footprint, _)| (*index as f64, footprint.host_bytes as f64))
-                .collect();
-            let estimator = Estimator::for_total(&totals);
-            let rate = |cause: fn(&Causes) -> u64| estimator.rate(|at| cause(&walked[at].2) as f64) as i64;
-            let files: Vec<_> =
-                walked.iter().map(|(index, _, causes)| (*index as f64, causes.mapped_files as f64)).collect();
-            let mapped_files = Estimator::for_total(&files).rate(|at| files[at].1) as i64;
-            Self {
-                growth: (estimator.rate(|at| totals[at].1) as i64).saturating_add(mapped_files),
-                live_heap: rate(|causes| causes.live_heap),
-                allocator_slack: rate(|causes| causes.allocator_slack),
-                opaque_heap: rate(|causes| causes.opaque_heap),
-                python_objects: rate(|causes| causes.python_objects),
-                mappings: rate(|causes| causes.mappings),
-                shared: rate(|causes| causes.shared),
-                thread_stacks: rate(|causes| causes.thread_stacks),
-                copy_on_write: rate(|causes| causes.copy_on_write),
-                swap: rate(|causes| causes.swap),
-                mapped_files,
-                ..Self::default()
-            }
-        } else {
-            Self::from_ledger(boundaries)
-        };
-        let cache = trend::slope(&boundaries.measured(|footprint| footprint.page_cache_bytes)).rate as i64;
-        // The kernel's evictions are not the job's doing, and must not hide its growth.
-        breakdown.page_cache = cache.saturating_sub(breakdown.mapped_files.max(0)).max(0);
-        breakdown.growth = breakdown.growth.saturating_add(breakdown.page_cache);
-        breakdown.unexplained =
-            breakdown.causes().iter().fold(breakdown.growth, |rest, (_, rate)| rest.saturating_sub(*rate));
-        breakdown
+/// Makes the rates of some parts sum to their total. The least certain take most of the difference.
+fn reconcile(parts: &mut [Rate], total: f64) {
+    let variance = |part: &Rate| {
+        if part.mean > 0.0 { (part.high - part.low).max(part.mean / DWARFS).powi(2) } else { 0.0 }
+    };
+    // A part can run out before the total is reached, and the others must then give more.
+    for _ in 0..parts.len() {
+        parts.iter_mut().for_each(|part| part.mean = part.mean.max(0.0));
+        let (all, difference) = (
+            parts.iter().map(variance).sum::<f64>(),
+            total - parts.iter().map(|part| part.mean).sum::<f64>(),
+        );
+        parts
+            .iter_mut()
+            .filter(|part| part.mean > 0.0)
+            .for_each(|part| part.mean += difference * variance(part) / all);
     }
+}
 
-    /// For a job too large to walk at enough boundaries.
-    fn from_ledger(boundaries: &Boundaries<'_>) -> Self {
-        let rate = |pool| trend::slope(&boundaries.live(|other| other == pool)).rate as i64;
-        let [live_heap, python_objects, mappings, shared] =
-            [Pool::Heap, Pool::Arena, Pool::Mapping, Pool::Shared].map(rate);
-        let growth = trend::slope(&boundaries.measured(|footprint| footprint.host_bytes)).rate as i64;
-        Self { growth, live_heap, python_objects, mappings, shared, ..Self::default() }
+impl Breakdown {
+    /// Where growth is firm, the causes in RAM sum to what the judgement found, and are measured where it found that.
+    pub(super) fn of(boundaries: &Boundaries<'_>, judgement: &Judgement<'_>) -> Self {
+        let in_ram =
+            || judgement.findings.iter().filter(|it| it.memory != Memory::Device && it.trend.grows());
+        let leading = in_ram().find(|it| it.verdict.is_harmful() || it.verdict == Verdict::Bounded);
+        let window = leading.map_or(0..boundaries.epochs(), |it| it.trend.window.clone());
+        // A cause has the rate of its last stretch only where that is settled.
+        let rate = |levels: Vec<f64>| {
+            let levels = levels.get(window.start..=window.end).unwrap_or_default();
+            let trend = stats::fit(levels, &[], Test::SETTLING);
+            if matches!(trend.shape, Shape::Growing | Shape::Stopped { .. }) {
+                trend.rate
+            } else {
+                stats::rate(levels)
+            }
+        };
+        let total = rate(boundaries.measured(|footprint| footprint.host_bytes));
+        let walks = boundaries
+            .at()
+            .skip(window.start)
+            .take(window.len() + 1)
+            .filter(|it| it.footprint.causes.is_some());
+        let mut parts: [Rate; 10] = if walks.count() >= (window.len() + 1).clamp(2, MIN_EPOCHS) {
+            std::array::from_fn(|cause| rate(boundaries.walked(|causes| causes.named()[cause].1)))
+        } else {
+            // The job is too large to walk at enough boundaries, so the ledger stands in.
+            let live = |pool| rate(boundaries.live(|other| other == pool));
+            let [heap, objects, mappings, shared] =
+                [Pool::Heap, Pool::Arena, Pool::Mapping, Pool::Shared].map(live);
+            let (none, rest) = (
+                Rate::default(),
+                total.map(|all| all - heap.mean - objects.mean - mappings.mean - shared.mean),
+            );
+            [heap, none, none, objects, mappings, shared, none, none, none, rest]
+        };
+        let mut growth = total.mean;
+        if leading.is_some() {
+            let buffers = in_ram().filter(|it| it.verdict == Verdict::Bounded).map(Judged::rate);
+            growth = ram_rate(judgement).mean + buffers.sum::<f64>();
+            reconcile(&mut parts, growth);
+        }
+        let [
+            live_heap,
+            allocator_slack,
+            opaque_heap,
+            python_objects,
+            mappings,
+            shared,
+            thread_stacks,
+            copy_on_write,
+            swap,
+            _,
+        ] = parts.map(|part| part.mean.round() as i64);
+        let mapped_files = rate(boundaries.walked(|causes| causes.mapped_files)).mean.round() as i64;
+        let cache = rate(boundaries.measured(|footprint| footprint.page_cache_bytes)).mean.round() as i64;
+        // The kernel's evictions are not the job's doing, and must not hide its growth.
+        let page_cache = cache.saturating_sub(mapped_files.max(0)).max(0);
+        let growth = (growth.round() as i64).saturating_add(mapped_files).saturating_add(page_cache);
+        let mut breakdown = Self {
+            growth,
+            live_heap,
+            allocator_slack,
+            opaque_heap,
+            python_objects,
+            mappings,
+            shared,
+            thread_stacks,
+            copy_on_write,
+            mapped_files,
+            swap,
+            page_cache,
+            unexplained: 0,
+        };
+        breakdown.unexplained =
+            breakdown.causes().iter().fold(growth, |rest, (_, rate)| rest.saturating_sub(*rate));
+        breakdown
     }
 
     pub(super) fn rates_mut(&mut self) -> [&mut i64; 13] {

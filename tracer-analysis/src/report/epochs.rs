@@ -6,8 +6,8 @@ use serde::Serialize;
 use tracer_model::{Amount, Causes, DeviceUse, Pool, StackId};
 
 use super::FrameView;
-use crate::boundaries::Boundaries;
-use crate::sites::{Group, Kind};
+use crate::series::boundaries::Boundaries;
+use crate::series::sites::{Group, Kind};
 
 const PEAK_SITES: usize = 3;
 

@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 use tracer_model::blame::{self, Rank};
-use tracer_model::{Amount, Frame, Language, Memory, Pid, Pool, Role, StackEnd, StackId};
+use tracer_model::{Amount, Frame, Language, Memory, Pid, Pool, StackEnd, StackId};
 
 use super::advice::{advice, fix};
 use super::forecast::Pace;
 use super::holder::{Answer, HolderView};
 use super::{Cause, Verdict};
-use crate::boundaries::Boundaries;
-use crate::sites::{Kind, Part, Site};
+use crate::series::boundaries::Boundaries;
+use crate::series::sites::{Kind, Part, Site};
+use crate::stats::{self, Shape};
 use crate::timeline::{History, Timeline};
-use crate::trend::{self, Shape};
 use crate::verdict::Judged;
 
 /// Processes that are listed per finding.
@@ -77,7 +77,11 @@ pub struct Finding {
     pub holes_per_epoch: i64,
     /// The growth over the judged epochs; or the height of what comes and goes within one.
     pub bytes: i64,
-    /// In how many of them it grew.
+    /// The size at which the growth must stop, where one is known.
+    pub ceiling_bytes: Option<u64>,
+    /// Whether it grew until the end of a run, and was then freed.
+    pub released: bool,
+    /// In how many epochs it grew.
     pub growing_epochs: usize,
     /// The usual number of epochs between steps, where they are regular.
     pub period: Option<usize>,
@@ -163,7 +167,7 @@ impl From<&Frame> for FrameView {
 
 impl Finding {
     pub(super) fn of(boundaries: &Boundaries<'_>, judged: &Judged<'_>, pace: &Pace) -> Self {
-        let (timeline, parts) = (boundaries.timeline, &judged.parts());
+        let (timeline, parts) = (boundaries.timeline, &judged.parts);
         let (mut total, mut by_stack, mut by_pid) = (Amount::default(), BTreeMap::new(), BTreeMap::new());
         for Part { stack, pool, pid, history } in parts {
             let change = history.change(&judged.points);
@@ -177,18 +181,16 @@ impl Finding {
         let grown = || by_stack.iter().filter(|(_, grown)| **grown > 0.0);
         let all: f64 = grown().map(|(_, grown)| grown).sum();
         let mut shares: Vec<_> = grown().map(|(&(stack, _), grown)| (stack, grown / all)).collect();
-        // Of sites that were judged together, none is known to be the one.
-        let is_merged = judged.group.is_some_and(|group| group.merged > 0);
-        let heaviest = by_stack.into_iter().max_by(|a, b| f64::total_cmp(&a.1, &b.1)).filter(|_| !is_merged);
+        let heaviest = by_stack.into_iter().max_by(|a, b| f64::total_cmp(&a.1, &b.1));
         let (stack, pool) = heaviest.map_or((StackId::UNKNOWN, Pool::Heap), |(key, _)| key);
         shares.extend((all == 0.0).then_some((stack, 1.0)));
         let frames = timeline.frames(stack);
         let largest = by_pid.values().copied().fold(0.0, f64::max);
         let pids = by_pid.into_iter().filter(|&(_, grown)| grown > largest / 10.0).map(|(pid, _)| pid);
         let pids: Vec<Pid> = pids.take(MAX_PIDS).collect();
-        let growth = if let Shape::Growing(growth) = judged.shape { Some(growth) } else { None };
-        let rate = match judged.shape {
-            Shape::Unsettled { bytes, .. } => bytes / boundaries.epochs().max(1) as f64,
+        let (trend, growth) = (&judged.trend, Some(judged.trend.rate).filter(|_| judged.trend.grows()));
+        let rate = match trend.shape {
+            Shape::Unsettled { .. } => trend.rate.mean.max(trend.bytes / boundaries.epochs().max(1) as f64),
             _ => judged.rate(),
         };
         let has_blocks = judged.cause == Cause::Allocations && total.bytes > 0;
@@ -213,7 +215,7 @@ impl Finding {
             devices: devices.into_iter().collect(),
             bytes_per_epoch: rate.round() as i64,
             bytes_per_epoch_interval: growth
-                .map(|growth| [(growth.slope.low / leeway) as i64, (growth.slope.high * leeway) as i64]),
+                .map(|growth| [growth.low / leeway, growth.high * leeway].map(|end| end.round() as i64)),
             bytes_per_hour: (rate * 3600.0 / pace.seconds) as i64,
             bytes_per_1000_steps: pace.steps.map(|steps| (rate * 1000.0 / steps) as i64),
             blocks_per_epoch: if has_blocks {
@@ -221,13 +223,15 @@ impl Finding {
             } else {
                 0.0
             },
-            holes_per_epoch: judged.holes as i64,
-            bytes: judged.gained() as i64,
-            growing_epochs: judged.epochs,
-            period: growth.filter(|growth| growth.is_periodic && !is_estimated).map(|growth| growth.period),
+            holes_per_epoch: judged.holes.mean as i64,
+            bytes: trend.bytes.round() as i64,
+            ceiling_bytes: judged.ceiling.map(|(size, _)| size),
+            released: trend.is_released,
+            growing_epochs: trend.rises,
+            period: trend.period.filter(|_| trend.grows() && !is_estimated),
             phase: growth.and_then(|_| phase(boundaries, parts)),
-            resting_epochs: if let Shape::Filled { rest, .. } = judged.shape { Some(rest) } else { None },
-            slowing: matches!(judged.shape, Shape::Unsettled { slowing: true, .. }),
+            resting_epochs: if let Shape::Stopped { rest } = trend.shape { Some(rest) } else { None },
+            slowing: trend.is_slowing && rate > 0.0,
             estimated: is_estimated,
             ambiguous: judged.cause == Cause::Allocations
                 && growth.is_some()
@@ -235,7 +239,7 @@ impl Finding {
             evidence: if is_guess
                 || estimated > 4.0 * seen.max(0.0)
                 || total.replaced > total.bytes / 2
-                || pool == Pool::Mapping && grew_an_allocator(&frames)
+                || pool == Pool::Mapping && blame::grew_an_allocator(&frames)
             {
                 Evidence::Inferred
             } else if is_estimated || parts.iter().any(|part| part.history.sampled) {
@@ -289,21 +293,10 @@ fn phase(boundaries: &Boundaries<'_>, parts: &[Part<'_>]) -> Option<Phase> {
             spreads.push((squares / bytes - (sum / bytes).powi(2)).max(0.0).sqrt() / seconds);
         }
     }
-    (means.len() >= 2).then(|| match trend::median(means) {
-        _ if trend::median(spreads) > BURST_SPREAD => Phase::Throughout,
+    (means.len() >= 2).then(|| match stats::median(means) {
+        _ if stats::median(spreads) > BURST_SPREAD => Phase::Throughout,
         ..0.25 => Phase::Start,
         ..0.75 => Phase::Middle,
         _ => Phase::End,
-    })
-}
-
-/// Whether a mapping was made by an allocator that had run out, on behalf of whoever asked next.
-fn grew_an_allocator(frames: &[&Frame]) -> bool {
-    let mut plumbing = frames.iter().take_while(|frame| blame::rank(frame) == Rank::Plumbing);
-    plumbing.any(|frame| {
-        let names = [&frame.function, &frame.module]
-            .map(|name| blame::file_name(name.as_deref().unwrap_or_default()));
-        frame.role == Role::Interpreter
-            || names.iter().any(|name| name.contains("alloc") || name.contains("memalign"))
     })
 }

@@ -1,14 +1,15 @@
-//! When memory runs out.
+//! When memory runs out, and whether the job will have finished by then.
 
 use serde::Serialize;
 use tracer_model::{DeviceUse, Gpu, Headroom, Limit, Memory, Step};
 
-use super::{Cause, Verdict};
-use crate::boundaries::Boundaries;
-use crate::trend::{self, MIN_GROWTH};
-use crate::verdict::Judged;
+use super::Verdict;
+use crate::constants::{MIN_EPOCHS, is_most};
+use crate::series::boundaries::Boundaries;
+use crate::stats::{self, Rate, Test};
+use crate::verdict::{Judged, Judgement, total_rate};
 
-/// When the job meets its nearest limit at the present rate, counted from the last judged epoch.
+/// When the job meets its nearest limit at the current rate, counted from the last judged epoch.
 #[derive(Debug, Serialize)]
 pub struct Forecast {
     /// The limit that it meets first.
@@ -24,6 +25,8 @@ pub struct Forecast {
     pub headroom_bytes: u64,
     /// In epochs.
     pub epochs: f64,
+    /// The same at the two ends of the rate's 95% interval.
+    pub epochs_interval: [f64; 2],
     /// In seconds.
     pub seconds: f64,
     /// In steps, if the job prints a counter.
@@ -32,6 +35,10 @@ pub struct Forecast {
     pub at_step: Option<u64>,
     /// What it counts up to, if it says so.
     pub last_step: Option<u64>,
+    /// The epochs that the job has yet to run, if its log says so.
+    pub epochs_to_run: Option<f64>,
+    /// Whether it will have run them before it meets the limit. `None` where the interval allows either.
+    pub finishes: Option<bool>,
 }
 
 /// How an epoch converts to time and to steps.
@@ -52,51 +59,68 @@ impl Pace {
         let last = boundaries.at().next_back().and_then(|point| point.step);
         let readings = boundaries.at().rev().map_while(|point| point.step);
         let alike = readings.take_while(|step| last.is_some_and(|last| last.counter == step.counter));
-        let steps = -trend::slope(&alike.map(|step| step.count as f64).collect::<Vec<_>>()).rate;
+        let steps = stats::rate(&alike.map(|step| -(step.count as f64)).collect::<Vec<_>>()).mean;
         Self {
-            seconds: trend::slope(&times).rate,
+            seconds: stats::rate(&times).mean,
             steps: (steps > 0.0).then_some(steps),
             reading: last.filter(|last| last.count == last.shown),
         }
     }
+
+    /// The epochs that the job's log says are still to come.
+    fn epochs_to_run(&self, boundaries: &Boundaries<'_>) -> Option<f64> {
+        // Without the job's own epochs, a counter's total may be that of only the first.
+        let last = boundaries.at().next_back()?.epoch.as_ref().filter(|last| !last.clock.is_arbitrary())?;
+        let by_steps = || Some(self.reading?.total?.checked_sub(self.reading?.shown)? as f64 / self.steps?);
+        last.planned
+            .zip(last.number())
+            .and_then(|(total, number)| Some(total.checked_sub(number)? as f64))
+            .or_else(by_steps)
+    }
+}
+
+/// The harmful growth of RAM, of all kinds together.
+pub(super) fn ram_rate(judgement: &Judgement<'_>) -> Rate {
+    let in_ram = judgement.rates.iter().filter(|(memory, _)| **memory != Memory::Device);
+    in_ram.fold(Rate::default(), |sum, (_, rate)| sum.plus(*rate))
+}
+
+fn is_ongoing(finding: &Judged<'_>) -> bool {
+    finding.trend.is_rising() && !finding.trend.is_released
 }
 
 impl Forecast {
-    pub(super) fn of(boundaries: &Boundaries<'_>, findings: &[Judged<'_>], pace: &Pace) -> Option<Self> {
-        let growing = || {
-            findings.iter().filter(|finding| {
-                (finding.verdict.is_harmful() || finding.cause == Cause::Resident) && finding.rate() > 0.0
-            })
-        };
-        growing().find(|finding| finding.memory != Memory::Device)?;
+    pub(super) fn of(boundaries: &Boundaries<'_>, judgement: &Judgement<'_>, pace: &Pace) -> Option<Self> {
+        let in_ram = || judgement.findings.iter().filter(|it| it.memory != Memory::Device && is_ongoing(it));
+        let leading = in_ram()
+            .find(|it| it.verdict <= Verdict::Inconclusive)
+            .filter(|_| boundaries.epochs() >= MIN_EPOCHS)?;
+        let unsettled = in_ram().filter(|it| it.verdict == Verdict::Inconclusive);
+        let rate = if leading.verdict.is_harmful() { ram_rate(judgement) } else { total_rate(unsettled) };
         let last = boundaries.at().rev().find(|point| point.footprint.headroom.is_some())?.footprint;
-        let (host, peaks) = (boundaries.measured(|footprint| footprint.host_bytes), boundaries.peaks());
-        let rate = trend::slope(&host).rate;
-        // How far the peaks stand above the line on which the boundaries lie. The first may be warm-up.
-        let above = |(index, peak): (usize, &f64)| {
-            peak + rate * (peaks.len() - 1 - index) as f64 - last.host_bytes as f64
-        };
-        let excess = peaks.iter().enumerate().skip(peaks.len() / 3).map(above).fold(0.0, f64::max);
-        let in_ram = last.headroom.map(|room| (room, room.free_bytes as f64 - excess, rate));
-        let shared: f64 =
-            growing().filter(|finding| finding.memory == Memory::Shared).map(Judged::rate).sum();
-        let filling = -trend::slope(
-            &boundaries.measured(|footprint| footprint.shared_headroom.map_or(0, |room| room.free_bytes)),
-        )
-        .rate;
+        // A buffer that fits goes on taking room until it is full.
+        let buffers = || in_ram().filter(|it| it.verdict == Verdict::Bounded);
+        let (filling, unfilled) =
+            (total_rate(buffers()).mean, buffers().find_map(|it| it.ceiling).map_or(0, |it| it.1));
+        let in_ram = last.headroom.map(|room| {
+            let left = (room.free_bytes as f64 - boundaries.peak_excess(&leading.trend.window)).max(0.0);
+            Self::after(boundaries, pace, room, left, rate, |rate| {
+                (left / (rate + filling)).max((left - unfilled as f64) / rate)
+            })
+        });
         // Shared memory need not be in `/dev/shm`.
-        let in_shm = last
-            .shared_headroom
-            .filter(|_| filling > shared / 2.0)
-            .map(|room| (room, room.free_bytes as f64, shared));
-        let is_firm = |&(_, _, rate): &(Headroom, f64, f64)| rate * boundaries.epochs() as f64 >= MIN_GROWTH;
-        let ends = in_ram
-            .into_iter()
-            .chain(in_shm)
-            .filter(is_firm)
-            .map(|(room, left, rate)| (room, left.max(0.0), rate));
-        let (room, left, rate) = ends.min_by(|a, b| (a.1 / a.2).total_cmp(&(b.1 / b.2)))?;
-        Some(Self::after(room, left, rate, pace))
+        let free =
+            boundaries.measured(|footprint| footprint.shared_headroom.map_or(0, |room| room.free_bytes));
+        let shared = judgement
+            .rates
+            .get(&Memory::Shared)
+            .filter(|rate| is_most(-stats::rate(leading.trend.within(&free)).mean, rate.mean));
+        let in_shm = last.shared_headroom.zip(shared).map(|(room, &rate)| {
+            Self::after(boundaries, pace, room, room.free_bytes as f64, rate, |rate| {
+                room.free_bytes as f64 / rate
+            })
+        });
+        in_ram.into_iter().chain(in_shm).min_by(|a, b| a.epochs.total_cmp(&b.epochs))
     }
 
     pub(super) fn on_devices(
@@ -105,35 +129,30 @@ impl Forecast {
         pace: &Pace,
     ) -> Option<Self> {
         let has = |verdict| {
-            findings.iter().any(|finding| finding.memory == Memory::Device && finding.verdict == verdict)
+            findings.iter().any(|it| it.memory == Memory::Device && it.verdict == verdict && is_ongoing(it))
         };
         let leaks = has(Verdict::Leak);
-        let last = boundaries.epochs().checked_sub(1).filter(|_| leaks || has(Verdict::Fragmentation))? + 1;
+        let last = Some(boundaries.epochs()).filter(|_| leaks || has(Verdict::Fragmentation))?;
         let forecast = |used: DeviceUse| {
+            let trend = |figure: &dyn Fn(&DeviceUse) -> u64| {
+                let levels = boundaries.on_device(used.device, |used| Some(figure(used)));
+                stats::fit(&levels, &[], Test::ALONE)
+            };
             // Tensors fill the cache first; but a cache that fragments cannot be used up.
-            let taken = |used: &DeviceUse| {
-                Some(used.outside_bytes.saturating_add(if leaks {
-                    used.live_bytes
-                } else {
-                    used.reserved_bytes()
-                }))
-            };
-            let rate = trend::slope(&boundaries.on_device(used.device, taken)).rate;
-            let in_tensors =
-                trend::slope(&boundaries.on_device(used.device, |used| Some(used.live_bytes))).rate;
-            let spare = if leaks && in_tensors >= rate / 2.0 {
-                used.reserved_bytes().saturating_sub(used.peak_bytes)
-            } else {
-                0
-            };
+            let taken = trend(&|used| {
+                used.outside_bytes.saturating_add(if leaks { used.live_bytes } else { used.reserved_bytes() })
+            });
+            let is_in_tensors = leaks && is_most(trend(&|used| used.live_bytes).rate.mean, taken.rate.mean);
+            let spare = if is_in_tensors { used.reserved_bytes().saturating_sub(used.peak_bytes) } else { 0 };
             let room = Headroom {
                 limit: Limit::Device,
                 limit_bytes: used.capacity_bytes?,
                 free_bytes: used.free_bytes?,
             };
-            (rate * last as f64 >= MIN_GROWTH).then(|| Self {
+            let left = room.free_bytes as f64 + spare as f64;
+            (taken.is_rising() && taken.matters()).then(|| Self {
                 device: used.device,
-                ..Self::after(room, room.free_bytes as f64 + spare as f64, rate, pace)
+                ..Self::after(boundaries, pace, room, left, taken.rate, |rate| left / rate)
             })
         };
         boundaries
@@ -143,19 +162,37 @@ impl Forecast {
             .min_by(|a, b| a.epochs.total_cmp(&b.epochs))
     }
 
-    fn after(room: Headroom, left: f64, rate: f64, pace: &Pace) -> Self {
-        let steps = pace.steps.map(|steps| (steps * left / rate) as u64);
+    /// `lasts` gives the epochs that the `left` bytes last at a rate.
+    fn after(
+        boundaries: &Boundaries<'_>,
+        pace: &Pace,
+        room: Headroom,
+        left: f64,
+        rate: Rate,
+        lasts: impl Fn(f64) -> f64,
+    ) -> Self {
+        let [earliest, epochs, latest] = [rate.high, rate.mean, rate.low].map(|rate| lasts(rate.max(1.0)));
+        let (steps, to_run) =
+            (pace.steps.map(|steps| (steps * epochs) as u64), pace.epochs_to_run(boundaries));
+        let finishes = |to_run: f64| match () {
+            () if to_run > latest => Some(false),
+            // Nothing says how many more runs are to follow this one.
+            () => (to_run < earliest && boundaries.runs().is_empty()).then_some(true),
+        };
         Self {
             limit: room.limit,
             device: None,
             node: None,
             limit_bytes: room.limit_bytes,
             headroom_bytes: left as u64,
-            epochs: left / rate,
-            seconds: left / rate * pace.seconds,
+            epochs,
+            epochs_interval: [earliest, latest],
+            seconds: epochs * pace.seconds,
             steps,
             at_step: pace.reading.zip(steps).map(|(reading, steps)| reading.shown.saturating_add(steps)),
             last_step: pace.reading.and_then(|reading| reading.total),
+            epochs_to_run: to_run,
+            finishes: to_run.and_then(finishes),
         }
     }
 }

@@ -13,13 +13,12 @@ mod refusals;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use tracer_model::{Amount, Clock, Counters, Ending, Member, Notice, Overhead, Pid, Pool, StackId};
+use tracer_model::{Amount, Clock, Counters, Ending, Member, Memory, Notice, Overhead, Pid, Pool, StackId};
 
-use crate::boundaries::Boundaries;
 use crate::growth::{self, Measure, Total};
-use crate::sites::{self, Group};
+use crate::series::boundaries::Boundaries;
+use crate::series::sites::{self, Group};
 use crate::timeline::Timeline;
-use crate::trend::{self, MIN_GROWTH};
 use crate::verdict::{self, Judgement};
 pub use crate::verdict::{Cause, Verdict};
 pub use breakdown::Breakdown;
@@ -45,6 +44,8 @@ pub struct Report {
     pub verdict: Verdict,
     /// Why it is `inconclusive`, with what to do next.
     pub doubts: Vec<String>,
+    /// About how many more epochs would settle growth that is `inconclusive`.
+    pub epochs_needed: Option<u64>,
     /// The processes that the kernel killed for memory.
     pub killed: Vec<Member>,
     /// The latest allocations that failed for lack of GPU or pinned memory.
@@ -59,6 +60,10 @@ pub struct Report {
     pub epochs: Vec<EpochSummary>,
     /// Most important first.
     pub findings: Vec<Finding>,
+    /// All the harmful growth of each kind of memory that has any. The headline, the gate and the forecast use this.
+    pub bytes_per_epoch: BTreeMap<Memory, i64>,
+    /// The 95% interval of each of those rates.
+    pub bytes_per_epoch_interval: BTreeMap<Memory, [i64; 2]>,
     /// Growth per epoch, by cause.
     pub breakdown: Breakdown,
     /// What stacks have gained and released over the epochs.
@@ -132,10 +137,17 @@ impl Report {
         self.notices.iter().filter(|notice| UNSEEN.contains(&notice.code.as_str()))
     }
 
+    /// The harmful growth per epoch on GPUs, or else in RAM of all kinds.
+    pub fn harmful_growth(&self, on_device: bool) -> i64 {
+        let rates =
+            self.bytes_per_epoch.iter().filter(|(memory, _)| (**memory == Memory::Device) == on_device);
+        rates.fold(0, |sum, (_, rate)| sum.saturating_add(*rate))
+    }
+
     /// Judges a trace as it stands.
     pub fn of(timeline: &Timeline) -> Self {
         let boundaries = Boundaries::of(timeline);
-        let groups = sites::groups(&boundaries);
+        let groups = sites::groups(timeline);
         let judgement = verdict::judge(&boundaries, &groups);
         let stacks = growth::by_stack(&growth::sources(&boundaries, &groups, &judgement.findings));
         Self::judged(&boundaries, &groups, judgement, growth::totals(&stacks))
@@ -177,10 +189,21 @@ impl Report {
                 processes: timeline.cast(),
             },
             clock: boundaries.clock,
-            forecast: Forecast::of(boundaries, &judgement.findings, &pace),
+            forecast: Forecast::of(boundaries, &judgement, &pace),
             device_forecast: Forecast::on_devices(boundaries, &judgement.findings, &pace),
-            detection_limit: (!epochs.is_empty())
-                .then(|| (least_growth(boundaries, groups) / epochs.len() as f64) as i64),
+            bytes_per_epoch: judgement
+                .rates
+                .iter()
+                .map(|(&memory, rate)| (memory, rate.mean.round() as i64))
+                .collect(),
+            bytes_per_epoch_interval: judgement
+                .rates
+                .iter()
+                .map(|(&memory, rate)| (memory, [rate.low, rate.high].map(|end| end.round() as i64)))
+                .collect(),
+            detection_limit: (!epochs.is_empty()).then_some(judgement.detection_limit.ceil() as i64),
+            epochs_needed: judgement.epochs_needed,
+            breakdown: Breakdown::of(boundaries, &judgement),
             outstanding: outstanding(timeline),
             overhead: timeline.overhead,
             notices: notices::list(timeline, judgement.remarks, judgement.findings.len()),
@@ -194,19 +217,10 @@ impl Report {
             ending: timeline.ending,
             epochs,
             findings: listed.map(|judged| Finding::of(boundaries, judged, &pace)).collect(),
-            breakdown: Breakdown::of(boundaries),
             growth,
             pace,
         }
     }
-}
-
-/// A count of the heap includes the blocks in flight, so a leak of their size must stand out from them.
-fn least_growth(boundaries: &Boundaries<'_>, groups: &[Group<'_>]) -> f64 {
-    let estimated = groups.iter().filter(|group| group.histories().any(|history| history.is_estimated));
-    let noise =
-        estimated.map(|group| trend::largest_drop(&boundaries.levels(group.histories(), Amount::growth)));
-    noise.fold(MIN_GROWTH, |least, noise| least.max(2.0 * noise))
 }
 
 fn outstanding(timeline: &Timeline) -> BTreeMap<Pool, Outstanding> {

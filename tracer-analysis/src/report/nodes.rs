@@ -71,6 +71,8 @@ impl Finding {
         let intervals = self.bytes_per_epoch_interval.zip(other.bytes_per_epoch_interval);
         self.bytes_per_epoch_interval =
             intervals.map(|(own, more)| [0, 1].map(|end| own[end].saturating_add(more[end])));
+        self.ceiling_bytes =
+            self.ceiling_bytes.zip(other.ceiling_bytes).map(|(own, more)| own.saturating_add(more));
         self.evidence = self.evidence.max(other.evidence);
         self.estimated |= other.estimated;
         self.ambiguous |= other.ambiguous;
@@ -96,11 +98,17 @@ impl Report {
             finding.rescale(factor);
         }
         for forecast in [&mut self.forecast, &mut self.device_forecast].into_iter().flatten() {
-            (forecast.node, forecast.epochs) = (Some(name.to_owned()), forecast.epochs / factor);
+            forecast.node = Some(name.to_owned());
+            let counts = forecast.epochs_interval.iter_mut().chain([&mut forecast.epochs]);
+            counts.chain(&mut forecast.epochs_to_run).for_each(|epochs| *epochs /= factor);
         }
         self.killed.iter_mut().for_each(|member| member.role = format!("{} on {name}", member.role));
         self.detection_limit = self.detection_limit.map(|limit| scaled(limit, factor));
-        self.breakdown.rates_mut().into_iter().for_each(|rate| *rate = scaled(*rate, factor));
+        self.epochs_needed = self.epochs_needed.map(|count| (count as f64 / factor).ceil() as u64);
+        let rates = self.breakdown.rates_mut().into_iter().chain(self.bytes_per_epoch.values_mut());
+        rates
+            .chain(self.bytes_per_epoch_interval.values_mut().flatten())
+            .for_each(|rate| *rate = scaled(*rate, factor));
         let texts = self.doubts.iter_mut().chain(self.notices.iter_mut().map(|notice| &mut notice.message));
         texts.for_each(|text| *text = format!("{name}: {text}"));
     }
@@ -123,7 +131,16 @@ impl Report {
             .growth
             .into_iter()
             .for_each(|(measure, total)| *self.growth.entry(measure).or_default() += total);
+        for (memory, more) in other.bytes_per_epoch {
+            let own = self.bytes_per_epoch.entry(memory).or_default();
+            *own = own.saturating_add(more);
+        }
+        for (memory, more) in other.bytes_per_epoch_interval {
+            let own = self.bytes_per_epoch_interval.entry(memory).or_default();
+            *own = [0, 1].map(|end| own[end].saturating_add(more[end]));
+        }
         self.detection_limit = self.detection_limit.max(other.detection_limit);
+        self.epochs_needed = self.epochs_needed.max(other.epochs_needed);
         self.lost_events = self.lost_events.saturating_add(other.lost_events);
         self.doubts.extend(other.doubts);
         self.notices.extend(other.notices);

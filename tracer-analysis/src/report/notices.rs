@@ -3,7 +3,7 @@
 use tracer_model::Notice;
 
 use super::MAX_FINDINGS;
-use crate::boundaries::Narrowed;
+use crate::series::boundaries::Narrowed;
 use crate::timeline::Timeline;
 
 pub(super) fn list(timeline: &Timeline, remarks: Vec<String>, sites: usize) -> Vec<Notice> {
@@ -27,7 +27,12 @@ pub(super) fn list(timeline: &Timeline, remarks: Vec<String>, sites: usize) -> V
             "more failures for lack of GPU memory are not listed",
         ),
         (counters.thinnings, "times the ledger filled up and went on with a sparser sample"),
-        (timeline.dropped_updates, "updates at the end were left out, because the trace is too long to hold"),
+        (timeline.dropped_updates, "names or notes were left out, because the trace has too many to hold"),
+        (
+            timeline.thinned as u64,
+            "of the oldest readings were merged with their neighbours, because the trace is so long. The verdict rests on the later ones",
+        ),
+        (timeline.folded, "of the oldest readings are kept only as one total, because the trace is so long"),
         (sites.saturating_sub(MAX_FINDINGS) as u64, "lesser findings are not listed"),
     ];
     let overflows = overflows.into_iter().filter(|&(count, _)| count > 0);

@@ -4,7 +4,7 @@ use serde::Serialize;
 use tracer_model::{DeviceUse, Gpu, Memory, Pid, Refusal};
 
 use super::FrameView;
-use crate::sites::{Group, Kind, Site};
+use crate::series::sites::{Group, Kind, Site};
 use crate::timeline::Timeline;
 
 const MAX_HOLDERS: usize = 5;

@@ -1,7 +1,7 @@
 //! Folds a trace's updates into the history from which reports are made.
 
 mod names;
-mod recent;
+mod thinning;
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
@@ -13,7 +13,7 @@ use tracer_model::{
 };
 
 use crate::attribution::Counted;
-use crate::boundaries::{Boundaries, Narrowed};
+use crate::series::boundaries::{Boundaries, Narrowed};
 
 /// Deltas kept in memory: about 800 MiB, or a week of one-second epochs with thirty each.
 const MAX_DELTAS: usize = 26_000_000;
@@ -51,10 +51,18 @@ impl Point {
 #[derive(Clone, Debug)]
 pub(crate) struct EpochEnd {
     pub(crate) label: String,
+    pub(crate) planned: Option<u64>,
     pub(crate) clock: Clock,
     pub(crate) piled_bytes: u64,
     pub(crate) device_piled_bytes: u64,
     pub(crate) timings: Vec<Timing>,
+}
+
+impl EpochEnd {
+    /// The job's own number for the epoch: the first in its label.
+    pub(crate) fn number(&self) -> Option<u64> {
+        self.label.split(|c: char| !c.is_ascii_digit()).find(|digits| !digits.is_empty())?.parse().ok()
+    }
 }
 
 /// The changes of one stack in one process, each with the index of the point that it leads to.
@@ -105,6 +113,10 @@ pub struct Timeline {
     pub(crate) points: Vec<Point>,
     /// The point at which warm-up is over.
     pub(crate) first_judged: usize,
+    /// Up to this point the deltas of neighbouring points have been merged, to save memory.
+    pub(crate) thinned: usize,
+    /// The points that have been folded into the first, for the same reason.
+    pub(crate) folded: u64,
     pub(crate) narrowed: Option<Narrowed>,
     histories: Histories,
     counted: BTreeMap<Pool, Counted>,
@@ -153,7 +165,6 @@ impl Timeline {
                 });
             }
             Update::Names(frames, stacks) => self.add_names(frames, stacks),
-            Update::Tick(_) | Update::Epoch(_) if self.deltas >= MAX_DELTAS => self.dropped_updates += 1,
             Update::Tick(span) => {
                 self.ticked = merge(self.ticked.iter().chain(&span.deltas).copied());
                 self.add_point(span, &span.deltas, None, false);
@@ -163,6 +174,7 @@ impl Timeline {
                 let rest = merge(epoch.span.deltas.iter().copied().chain(repeated));
                 let end = (epoch.index > 0).then(|| EpochEnd {
                     label: epoch.label.clone(),
+                    planned: epoch.planned,
                     clock: epoch.clock,
                     piled_bytes: epoch.piled_bytes,
                     device_piled_bytes: epoch.device_piled_bytes,
@@ -176,9 +188,9 @@ impl Timeline {
             }
             Update::Notice(_) if self.notices.len() >= MAX_NOTICES => self.dropped_updates += 1,
             Update::Notice(notice) => self.notices.push(notice.clone()),
-            Update::Member(_) if self.members.len() >= MAX_MEMBERS => self.dropped_updates += 1,
             Update::Member(member) => {
-                drop(self.members.insert(member.pid, (self.points.len(), member.clone())))
+                self.thin_members(MAX_MEMBERS);
+                self.members.insert(member.pid, (self.points.len(), member.clone()));
             }
             Update::Killed(_) if self.kills.len() >= MAX_LISTED || !self.has_begun() => {
                 self.dropped_updates += 1
@@ -190,10 +202,10 @@ impl Timeline {
                 self.earlier_refusals +=
                     self.refusals.drain(..self.refusals.len().saturating_sub(MAX_REFUSALS)).count() as u64;
             }
-            Update::Search(_) if self.searches.len() >= MAX_LISTED => self.dropped_updates += 1,
             Update::Search(search) => {
                 self.searches.retain(|other| (other.stack, other.pool) != (search.stack, search.pool));
                 self.searches.push(search.clone());
+                self.searches.drain(..self.searches.len().saturating_sub(MAX_LISTED));
             }
             Update::End(ending) => self.ending = Some(*ending),
         }
@@ -230,6 +242,7 @@ impl Timeline {
             }
             history.sampled |= delta.sampled;
         }
+        self.thin(MAX_DELTAS);
     }
 
     /// Has verdicts go by what comes after warm-up.

@@ -31,10 +31,23 @@ impl Timeline {
         self.stacks.insert(stack.id, (stack.clone(), OnceCell::new()));
         if self.is_brief {
             self.site(stack.id);
-            self.stacks
-                .entry(stack.id)
-                .and_modify(|(stack, site)| stack.frames = Vec::from_iter(site.get().copied().flatten()));
+            let import = self.import_frame(stack.id);
+            self.stacks.entry(stack.id).and_modify(|(stack, site)| {
+                stack.frames = import.into_iter().chain(site.get().copied().flatten()).collect()
+            });
         }
+    }
+
+    fn import_frame(&self, id: StackId) -> Option<FrameId> {
+        let mut inside_user_code = self.ranked_frames(id).take_while(|&(.., rank)| rank != Rank::User);
+        let is_importlib =
+            |frame: &Frame| frame.file.as_ref().is_some_and(|file| file.starts_with("<frozen importlib"));
+        inside_user_code.find(|(_, frame, _)| is_importlib(frame)).map(|(id, ..)| id)
+    }
+
+    /// Whether a stack allocates while Python imports a library.
+    pub(crate) fn is_import(&self, id: StackId) -> bool {
+        self.import_frame(id).is_some()
     }
 
     /// A stack, if it has been named.

@@ -1,296 +1,239 @@
-//! Judges live allocations, site by site.
+//! Judges live allocations: each stack, then what is left of each site, then what is left of all.
+//!
+//! A leak is taken out before the rest is summed, so it cannot hide behind a noisy neighbour. The sums catch a leak
+//! that is spread too thinly to show in any one stack.
 
-use tracer_model::blame::file_name;
+use std::cmp::Reverse;
+
+use rustc_hash::FxHashSet;
 use tracer_model::units::bytes;
 use tracer_model::{Amount, Memory, Pool};
 
-use super::{Judge, Judged};
-use crate::report::{Cause, Verdict};
-use crate::sites::{Group, Kind, Site};
-use crate::trend::{self, Growth, MIN_EPOCHS, MIN_GROWTH, Shape, Slope};
+use super::Judge;
+use super::finding::{Judged, total_rate};
+use super::kinds::{Cause, Verdict};
+use super::resident::{limit_to, rate_and_place};
+use crate::constants::{DWARFS, MAX_LEVELS, MAX_SERIES, MIN_EPOCHS, MIN_GROWTH, is_most};
+use crate::series::sites::{self, Group, Kind, Part, Site};
+use crate::stats::{self, Test, minus};
 
-/// A leak below this share of the job's, and below [`MIN_GROWTH`], is not listed.
-const MINOR_SHARE: f64 = 0.02;
-/// About what one sample stands for at a busy site. The error of its estimate is the root of that times its size.
-const SAMPLE_BYTES: f64 = 64.0 * 1024.0;
-/// A rise of so many errors is no luck.
-const LUCKY_ERRORS: f64 = 4.0;
-
-/// Drops minor sites, unless they are most of the leak.
-fn drop_minor(sites: &mut Vec<Judged<'_>>, is_minor: impl Fn(&Judged<'_>) -> bool) {
-    let balance: f64 =
-        sites.iter().map(|site| if is_minor(site) { -site.gained() } else { site.gained() }).sum();
-    sites.retain(|site| balance < 0.0 || !is_minor(site));
+fn is_leak(finding: &Judged<'_>) -> bool {
+    finding.trend.grows() && finding.site() != Some(Site::Older)
 }
 
-fn is_among(group: &Group<'_>, findings: &[Judged<'_>]) -> bool {
-    findings.iter().any(|finding| finding.group.is_some_and(|other| other.site == group.site))
+/// Whether it shrinks: firmly, or likely and without ever rising.
+fn is_falling(&Judged { ref trend, .. }: &Judged<'_>) -> bool {
+    trend.rate.mean + trend.firm_rate < 0.0 || trend.rate.high < 0.0 && trend.rises == 0
+}
+
+fn has_filled(finding: &Judged<'_>) -> bool {
+    finding.trend.is_slowing && finding.trend.matters() && !finding.trend.is_rising()
 }
 
 impl<'a> Judge<'a> {
-    fn levels(&self, groups: &[&Group<'_>]) -> Vec<f64> {
-        self.boundaries.levels(groups.iter().flat_map(|group| group.histories()), Amount::growth)
-    }
-
-    fn at_site(&self, group: &'a Group<'a>, memory: Memory, levels: &[f64], shape: Shape) -> Judged<'a> {
-        let verdict = match shape {
-            Shape::Growing(_) => Verdict::Leak,
-            Shape::Filled { .. } => Verdict::Bounded,
-            Shape::Flat | Shape::Unsettled { .. } => Verdict::Inconclusive,
-        };
-        let cause = if group.site == Site::Arenas { Cause::PythonObjects } else { Cause::Allocations };
-        Judged { group: Some(group), memory, ..self.finding(verdict, cause, levels, shape) }
-    }
-
-    /// Whether a site may be a full cache of uneven entries: its bytes can then rise for long by chance.
-    fn may_wander(&self, group: &Group<'_>) -> bool {
-        let mut total = Amount::default();
-        group.histories().for_each(|history| total += history.change(&self.boundaries.span()));
-        let blocks = || self.boundaries.levels(group.histories(), |amount| amount.blocks);
-        matches!(group.site, Site::Sized(_))
-            || total.replaced > total.bytes / 2
-            || !matches!(trend::classify(&blocks()), Shape::Growing(_))
-    }
-
-    /// What a rising site does, if its rise may be the luck of the draw. Blocks that are replaced are sampled
-    /// afresh, so their estimate drifts while the job's RAM stays level.
-    fn but_for_luck(&self, group: &Group<'_>, levels: &[f64]) -> Option<Shape> {
-        let is_sampled = group.kind == Kind::Allocated(Memory::Host) && group.is_sampled();
-        let since = self.level_since.filter(|_| is_sampled)?;
-        let (&[first, second, .., last], tail @ &[full, _, ..]) = (levels, levels.get(since..)?) else {
-            return None;
-        };
-        if last - second < LUCKY_ERRORS * trend::largest_drop(levels) {
-            return Some(Shape::Flat);
-        }
-        // The rise of a buffer as it filled says nothing of what has followed.
-        let (bytes, drift, rest) = (full - first, last - full, tail.len() - 1);
-        let (fall, ram) = (trend::largest_drop(tail), &self.host[since..]);
-        let is_disproved = ram.iter().all(|level| (level - ram[0]).abs() < drift / 2.0);
-        let is_luck = (fall > 0.0 || is_disproved)
-            && (drift < LUCKY_ERRORS * (bytes * SAMPLE_BYTES).sqrt().max(fall)
-                || !trend::outruns_wandering(tail));
-        (is_luck && drift / (rest as f64) < bytes / since as f64 / 2.0)
-            .then_some(Shape::Filled { bytes, rest })
-    }
-
-    /// What a site does, if the last boundary only caught it in the middle of a step. No later level can show
-    /// that, so it must take and give back as much in most epochs, and have been caught at it before.
-    fn but_for_last_step(&self, group: &Group<'_>, levels: &[f64]) -> Option<Shape> {
-        let (&last, earlier) = levels.split_last()?;
-        let &before = earlier.last()?;
-        let key = (Kind::Clue(Pool::AtPeak), group.site);
-        let at_peak = self.groups.binary_search_by_key(&key, |other| (other.kind, other.site)).ok()?;
-        let taken = self.levels(&[&self.groups[at_peak]]);
-        let given_back = (taken.windows(2).zip(earlier.windows(2)))
-            .map(|(taken, level)| taken[1] - taken[0] - (level[1] - level[0]).max(0.0));
-        let most = trend::median(given_back.collect()).min(10.0 * trend::largest_drop(earlier));
-        let shape = trend::classify(&[earlier, &[before.min(last)]].concat());
-        (last - before <= most && matches!(shape, Shape::Flat | Shape::Filled { .. })).then_some(shape)
-    }
-
-    /// Whether a site's rise in its last `rest` epochs, though too noisy to be firm, is most of one that RAM goes on making.
-    fn may_still_grow(&self, group: &Group<'_>, levels: &[f64], rest: usize) -> bool {
-        let rise = |levels: &[f64]| levels[levels.len() - 1] - levels[levels.len() - 1 - rest];
-        group.kind == Kind::Allocated(Memory::Host)
-            && self.level_since.is_none()
-            && rise(levels).min(rise(&self.host)) >= MIN_GROWTH
-            && rise(levels) > rise(&self.host) / 2.0
-    }
-
-    /// What a site does, and whether a rise of its was put down to chance.
-    fn shape_of(&self, group: &Group<'_>, memory: Memory, levels: &[f64]) -> (Shape, bool) {
-        let seen = match trend::classify(levels) {
-            shape @ Shape::Unsettled { slowing: false, .. } if memory == Memory::Host => {
-                self.but_for_last_step(group, levels).unwrap_or(shape)
-            }
-            shape => shape,
-        };
-        let is_rising = matches!(seen, Shape::Growing(_) | Shape::Unsettled { .. });
-        let lucky = is_rising.then(|| self.but_for_luck(group, levels)).flatten();
-        let unsettled = |bytes| Shape::Unsettled { bytes, slowing: false };
-        let shape = match lucky.unwrap_or(seen) {
-            Shape::Growing(growth) if !trend::outruns_wandering(levels) && self.may_wander(group) => {
-                return (unsettled(growth.total), growth.total >= MIN_GROWTH);
-            }
-            Shape::Growing(growth) if !group.site.is_named() && self.may_be_in_flight(&[group], growth) => {
-                unsettled(growth.total)
-            }
-            Shape::Growing(growth) if group.is_sampled() => Shape::Growing(trend::with_drift(growth, levels)),
-            Shape::Filled { bytes, rest } if self.may_still_grow(group, levels, rest) => unsettled(bytes),
-            shape => shape,
-        };
-        (shape, lucky.is_some())
-    }
-
     /// Judges the sites of one kind of memory.
     pub(super) fn weigh_allocations(&mut self, memory: Memory) {
-        let mut groups: Vec<_> =
-            self.groups.iter().filter(|group| group.kind == Kind::Allocated(memory)).collect();
-        let (mut growing, mut settled, mut draining) = (Vec::new(), Vec::new(), 0.0);
-        let mut has_wandered = false;
-        for &group in &groups {
-            let levels = self.levels(&[group]);
-            let falling: Vec<f64> = levels.iter().map(|level| -level).collect();
-            if let Shape::Growing(growth) = trend::classify(&falling) {
-                draining += growth.slope.rate;
-            }
-            if group.site == Site::Older {
-                continue;
-            }
-            let (shape, wanders) = self.shape_of(group, memory, &levels);
-            has_wandered |= wanders;
-            let sites = match shape {
-                Shape::Flat => continue,
-                Shape::Growing(_) => &mut growing,
-                _ => &mut settled,
-            };
-            sites.push(self.at_site(group, memory, &levels, shape));
-        }
-        let idle: Vec<_> = growing.extract_if(.., |site| self.is_address_space_only(site)).collect();
-        groups.retain(|group| !is_among(group, &idle));
-        let net = self.levels(&groups);
-        let rate: f64 = growing.iter().map(Judged::rate).sum();
-        let gained: f64 = growing.iter().map(Judged::gained).sum();
-        let net_growth = match trend::classify(&net) {
-            Shape::Growing(growth) if growth.total >= MIN_GROWTH => Some(growth),
-            _ => None,
+        let groups = self.groups.iter().filter(move |group| group.kind == Kind::Allocated(memory));
+        let stacks =
+            groups.clone().flat_map(|group| group.stacks().map(move |parts| (group, parts.to_vec())));
+        let stacks = self.judge_apart(memory, stacks);
+        let taken = FxHashSet::from_iter(
+            stacks.iter().filter(|it| is_leak(it)).flat_map(|it| &it.parts).map(Part::key),
+        );
+        let rest = |group: &Group<'a>| {
+            Vec::from_iter(group.parts.iter().copied().filter(|it| !taken.contains(&it.key())))
         };
-        let outgrows_what_is_freed = net_growth.is_some() && trend::outruns_wandering(&net);
-        if gained >= MIN_GROWTH && draining > 0.75 * rate && !outgrows_what_is_freed {
-            self.remarks.push(format!(
-                "Some sites gain {} per epoch, but as much is freed elsewhere: new memory is replacing old.",
-                bytes(rate as i64)
-            ));
-        } else if gained >= MIN_GROWTH {
-            drop_minor(&mut growing, |site| site.gained() < MIN_GROWTH && site.rate() < MINOR_SHARE * rate);
-            self.confirm(memory, rate, growing);
-        } else if let Some(growth) = net_growth
-            && is_scattered(&settled, growth)
-            && (!has_wandered || trend::outruns_wandering(&net))
-            && !self.may_be_in_flight(&groups, growth)
-        {
-            let sites = self.share_out(&groups, memory, &net, growth);
-            settled.retain(|other| !other.group.is_some_and(|group| is_among(group, &sites)));
-            self.confirm(memory, growth.slope.rate, sites);
-        } else if gained >= MIN_GROWTH / 16.0 {
-            let fastest =
-                growing.iter().max_by(|a, b| a.rate().total_cmp(&b.rate())).and_then(|site| site.group);
-            let place = match fastest.map(|group| group.site) {
-                Some(Site::Line(file, line)) => format!(", most at {}:{line}", file_name(file)),
-                Some(Site::Arenas) => ", most in small Python objects".into(),
-                _ => String::new(),
-            };
-            self.remarks.push(format!(
-                "Live memory creeps up by {} per epoch{place}. That is too little to judge; a longer trace would tell.",
-                bytes(rate as i64)
+        let sites = groups.filter(|group| group.stacks().nth(1).is_some()).map(|group| (group, rest(group)));
+        let sites = self.judge_apart(memory, sites);
+
+        // A cache that is seen to have filled must not pass for growth in the noise of a sum.
+        let (mut caches, mut falls) = (vec![0.0; self.explained.len()], vec![0.0; self.explained.len()]);
+        for it in &stacks {
+            if has_filled(it) {
+                (0..).zip(&mut caches).for_each(|(at, sum)| *sum += it.levels[it.trend.window.start.min(at)]);
+            } else if is_falling(it) {
+                falls = minus(&falls, &it.levels);
+            }
+        }
+        let (mut leaks, mut rises): (Vec<_>, Vec<_>) = sites.into_iter().chain(stacks).partition(is_leak);
+        let all = self.boundaries.live(|pool| Kind::of(pool) == Kind::Allocated(memory));
+        let others = leaks.iter().fold(all, |rest, leak| minus(&rest, &leak.levels));
+        let (room, others) =
+            (stats::rise(&others), self.judge_sum(memory, minus(&others, &caches), Test::SETTLING));
+        let noisy = rises.iter().chain([&others]).filter(|it| !it.trend.grows());
+        self.raise_limit(noisy.map(|it| it.trend.detection_limit).fold(0.0, f64::max));
+        self.weigh_teeth(&rises);
+        let scattered = self.by_gain(&others, &leaks);
+
+        // A cache that one stack filled and another refills has not made the job larger.
+        let net = leaks.iter().fold(falls, |sum, leak| minus(&sum, &leak.levels));
+        if let Some(cut) = rate_and_place(&limit_to(&mut leaks, &Vec::from_iter(net.iter().map(|it| -it)))) {
+            self.answer.remarks.push(format!(
+                "Some sites gain {cut}, but as much is freed elsewhere: new memory is replacing old."
             ));
         }
-        // A site that only took over what another gave up has not made the job larger.
-        let larger = net.first().zip(net.last()).map_or(0.0, |(first, last)| last - first);
-        settled
-            .iter_mut()
-            .filter(|site| self.still_makes_objects(site))
-            .for_each(|site| site.verdict = Verdict::Inconclusive);
-        settled.retain(|site| {
-            site.gained() >= MIN_GROWTH && larger >= site.gained().min(2.0 * MIN_GROWTH) / 2.0
-        });
-        // Nor has one that was caught in the middle of a step, in a job that is level after its first epoch.
-        if net.len() > MIN_EPOCHS && trend::classify(&net[1..]) == Shape::Flat {
-            settled.retain(|site| site.verdict != Verdict::Inconclusive);
+        if others.trend.grows() { &mut leaks } else { &mut rises }.extend(scattered);
+        if matches!(memory, Memory::Host | Memory::Shared) {
+            self.explained = self.explained.iter().zip(caches).map(|(sum, more)| sum + more).collect();
+            rises.extend(self.limit_to_ram(&mut leaks));
         }
-        self.list(settled);
+        self.list_leaks(memory, leaks);
+        self.list_rises(rises, &others, room);
     }
 
-    /// Whether a site that seems to have stopped goes on filling arenas. The table of a growing dict
-    /// rests between doublings, while its keys pile up.
-    fn still_makes_objects(&self, site: &Judged<'_>) -> bool {
-        let (Shape::Filled { rest, .. }, Some(own)) = (site.shape, site.group) else { return false };
-        let points = self.boundaries.points[self.boundaries.epochs() - rest] + 1..site.points.end;
-        let gains = |kind, site| {
-            let group = self.groups.iter().find(|group| group.kind == kind && group.site == site);
-            group.is_some_and(|group| group.gain(&points) >= MIN_GROWTH / 8.0)
-        };
-        gains(Kind::Clue(Pool::ObjectPages), own.site) && gains(Kind::Allocated(Memory::Host), Site::Arenas)
+    fn levels(&self, parts: &[Part<'_>]) -> Vec<f64> {
+        self.boundaries.levels(parts.iter().map(|part| part.history), Amount::growth)
     }
 
-    /// Lists sites. Arenas go to the lines that first wrote to their pages.
-    fn list(&mut self, sites: Vec<Judged<'a>>) {
-        for site in sites {
-            let is_arenas = site.cause == Cause::PythonObjects;
-            self.findings.extend(if is_arenas { self.by_clue(site, Pool::ObjectPages) } else { vec![site] });
-        }
+    fn judge_sum(&self, memory: Memory, levels: Vec<f64>, test: Test) -> Judged<'a> {
+        let finding = self.finding(Verdict::Leak, Cause::Allocations, self.fit(&levels, test));
+        Judged { memory, levels, ..finding }
     }
 
-    /// Shares out a leak that is regular only in its sum, as when a pool grows for whichever line asks next.
-    fn share_out(
-        &self,
-        groups: &[&'a Group<'a>],
+    /// Judges those of some series that move enough to count, as far as time allows.
+    fn judge_apart(
+        &mut self,
         memory: Memory,
-        levels: &[f64],
-        net: Growth,
+        all: impl Iterator<Item = (&'a Group<'a>, Vec<Part<'a>>)>,
     ) -> Vec<Judged<'a>> {
-        let gain = |group: &Group<'_>| group.gain(&self.boundaries.span());
-        let all: f64 = groups.iter().map(|group| gain(group).max(0.0)).sum();
-        let shares = groups.iter().map(|&group| (group, gain(group) / all));
-        let judged = |(group, share): (_, f64)| {
-            let slope = Slope { rate: net.slope.rate * share, low: 0.0, high: net.slope.high };
-            self.at_site(
-                group,
-                memory,
-                levels,
-                Shape::Growing(Growth { slope, total: net.total * share, ..net }),
-            )
+        let span = self.boundaries.span();
+        let reach = |parts: &[Part<'_>], sign: f64| {
+            let changes = parts.iter().map(|part| part.history.within(&span).iter());
+            changes.map(|each| stats::largest_drop(each.map(|it| sign * it.1.growth() as f64))).sum::<f64>()
         };
-        let mut sites: Vec<_> =
-            shares.filter(|&(group, share)| group.site != Site::Older && share > 0.0).map(judged).collect();
-        drop_minor(&mut sites, |site| site.gained() < MINOR_SHARE * net.total);
-        sites
-    }
-
-    /// Mappings take no RAM until they are touched, and `madvise` can empty them again.
-    fn is_address_space_only(&mut self, site: &Judged<'_>) -> bool {
-        let gained = |pool| {
-            let parts = site.group.iter().flat_map(|group| &group.parts).filter(|part| part.pool == pool);
-            parts.map(|part| part.history.change(&site.points).growth() as f64).sum::<f64>()
+        let all = all.map(|(group, parts)| (reach(&parts, -1.0), reach(&parts, 1.0), group, parts));
+        let mut moving =
+            Vec::from_iter(all.filter(|(rise, fall, ..)| DWARFS * DWARFS * rise.max(*fall) >= MIN_GROWTH));
+        // A series that only rises comes first, so that busy ones cannot crowd out a small leak.
+        moving.sort_by_key(|&(rise, fall, ..)| Reverse((DWARFS * (rise - fall) >= MIN_GROWTH, rise as u64)));
+        let most = (MAX_LEVELS / (self.explained.len() + 1)).min(MAX_SERIES) + 1;
+        let remark =
+            format!("Too many stacks change to judge each alone, so all but {most} were judged together.");
+        self.answer
+            .remarks
+            .extend((moving.len() > most && !self.answer.remarks.contains(&remark)).then_some(remark));
+        moving.truncate(most);
+        // Only a noisy series can raise a false alarm, and a smaller one only a part of one as large.
+        let noisy = Vec::from_iter(moving.iter().filter(|(_, fall, ..)| *fall > 0.0).map(|(rise, ..)| *rise));
+        let judge = |(rise, _, group, parts): (f64, _, _, Vec<_>)| {
+            let rivals: f64 = noisy.iter().map(|other| (other / rise.max(MIN_GROWTH)).min(1.0)).sum();
+            let sum =
+                self.judge_sum(memory, self.levels(&parts), Test { series: rivals.max(1.0), ..Test::ALONE });
+            Judged { group: Some(group), parts, ..sum }
         };
-        let spread = self.host.iter().copied().fold(0.0, f64::max)
-            - self.host.iter().copied().fold(f64::INFINITY, f64::min);
-        let idle = gained(Pool::Mapping) > gained(Pool::Heap).max(0.0)
-            && site.gained() >= MIN_GROWTH
-            && spread < site.gained() / 4.0
-            && !matches!(trend::classify(&self.host), Shape::Growing(growth) if growth.total >= MIN_GROWTH);
-        if idle {
-            let rate = bytes(site.rate() as i64);
-            self.remarks
-                .push(format!("Mappings gain {rate} of address space per epoch, but it is not using RAM."));
-        }
-        idle
+        moving.into_iter().map(judge).collect()
     }
 
-    /// Accepts leaks, unless the ledger may have missed their frees and the kernel's or the framework's figures disagree.
-    fn confirm(&mut self, memory: Memory, rate: f64, mut sites: Vec<Judged<'a>>) {
-        let resident =
-            if memory == Memory::Device { self.counted_on_devices() } else { trend::slope(&self.host).rate };
-        let agrees = resident >= rate / 2.0;
-        if self.ledger_incomplete && !agrees {
-            sites.iter_mut().for_each(|site| site.verdict = Verdict::Inconclusive);
-            self.doubts.push(format!(
-                "Allocations seem to grow by {} per epoch, but frees may have been missed and the job's measured memory \
-                 does not confirm it. Trace it again from its start with `leakline run`.",
-                bytes(rate as i64)
-            ));
-        } else if !agrees && memory != Memory::Device {
-            self.remarks.push(format!(
-                "RAM in use grows by only {} per epoch so far: the leaked blocks fill free heap, or are not all touched yet.",
-                bytes(resident.max(0.0) as i64)
-            ));
-        }
-        self.list(sites);
+    /// Shares out a rise that shows only in a sum, by what each site has gained beyond its `known` leaks.
+    pub(super) fn by_gain(&self, whole: &Judged<'a>, known: &[Judged<'a>]) -> Vec<Judged<'a>> {
+        let gain = |group: &'a Group<'a>| {
+            let own = known.iter().filter(|it| it.group.is_some_and(|own| std::ptr::eq(own, group)));
+            group.gain(&whole.points) - own.map(Judged::rate).sum::<f64>() * whole.trend.window.len() as f64
+        };
+        let is_alike = |it: &&Group<'_>| it.kind == Kind::Allocated(whole.memory) && it.site != Site::Older;
+        let groups = self
+            .groups
+            .iter()
+            .filter(|it| whole.trend.is_rising() && is_alike(it) && it.gain(&whole.points) > 0.0);
+        let shares = sites::leading(groups.map(|group| (group, gain(group))));
+        let rest = 1.0 - shares.iter().map(|(_, share)| share).sum::<f64>();
+        let unnamed = (whole.trend.is_rising() && DWARFS * DWARFS * rest > 1.0).then(|| whole.scaled(rest));
+        shares.into_iter().map(|(group, share)| whole.share(group, share)).chain(unnamed).collect()
     }
-}
 
-/// Whether net growth is more than a few buffers that fill one after another.
-fn is_scattered(settled: &[Judged<'_>], net: Growth) -> bool {
-    settled.iter().map(Judged::gained).filter(|&gained| gained >= MIN_GROWTH).sum::<f64>() < net.total / 2.0
+    /// Lists leaks that matter together. If the ledger may have missed frees, a measure of the whole must agree.
+    fn list_leaks(&mut self, memory: Memory, mut leaks: Vec<Judged<'a>>) {
+        let (rate, gained) = (total_rate(&leaks), leaks.iter().map(|leak| leak.trend.bytes).sum::<f64>());
+        let Some(largest) = leaks.iter().max_by_key(|leak| leak.trend.bytes as i64) else { return };
+        let whole = self.boundaries.at().map(|point| match memory {
+            Memory::Device => point.devices.iter().map(|used| used.live_bytes as f64).sum(),
+            _ => point.footprint.host_bytes as f64,
+        });
+        let (measured, shown) =
+            (stats::rate(largest.trend.within(&Vec::from_iter(whole))), bytes(rate.mean as i64));
+        if gained < MIN_GROWTH {
+            self.raise_limit(rate.high.max(MIN_GROWTH * rate.mean / gained));
+            let creep = rate_and_place(&leaks).map(|it| {
+                format!(
+                    "Live memory creeps up by {it}. That is too little to judge; a longer trace would tell."
+                )
+            });
+            return self.answer.remarks.extend(creep);
+        } else if self.ledger_incomplete && !is_most(measured.mean, rate.mean) {
+            leaks.iter_mut().for_each(|leak| leak.verdict = Verdict::Inconclusive);
+            self.answer.doubts.push(format!(
+                "Allocations seem to grow by {shown} per epoch, but frees may have been missed and the job's measured memory \
+                 does not confirm it. Trace it again from its start with `leakline run`."
+            ));
+        } else if !is_most(measured.high, rate.mean) && memory != Memory::Device {
+            let remark = "The job's size does not grow as fast yet, because the leaked blocks go into free room in its heap.";
+            self.answer.remarks.push(remark.into());
+        }
+        // What is a one-off jump in each of many leaks can be steady growth in their sum.
+        let sum = (0..self.explained.len()).map(|at| leaks.iter().map(|leak| leak.levels[at]).sum());
+        let together = self.fit(&Vec::from_iter(sum), Test::ALONE);
+        let counts = together.is_rising() && leaks.len() >= MIN_EPOCHS;
+        let factor = if counts { (together.rate.mean / rate.mean).max(1.0) } else { 1.0 };
+        leaks.into_iter().for_each(|leak| self.list(Judged { trend: leak.trend.scaled(factor), ..leak }));
+    }
+
+    /// Lists the sites that have stopped or may yet, within the `room` by which all but the leaks have risen.
+    fn list_rises(&mut self, mut rises: Vec<Judged<'a>>, others: &Judged<'a>, mut room: f64) {
+        if matches!(others.memory, Memory::Host | Memory::Shared) && !self.in_use.is_empty() {
+            room = room.min(stats::rise(&self.in_use));
+        }
+        rises.retain(|it| it.trend.matters() && it.site() != Some(Site::Older));
+        rises.sort_by_key(|it| it.verdict);
+        let mut listed = FxHashSet::default();
+        for it in rises {
+            let is_unsure = it.verdict == Verdict::Inconclusive && !has_filled(&it);
+            let is_in_flight =
+                is_unsure && (others.verdict == Verdict::Bounded || it.trend.bytes <= self.in_flight(&it));
+            if (it.trend.is_rising() || is_most(room, it.trend.bytes) && !is_in_flight)
+                && listed.insert(it.site())
+            {
+                self.list(it.scaled(if it.trend.is_rising() {
+                    1.0
+                } else {
+                    (room / it.trend.bytes).min(1.0)
+                }));
+                room -= it.trend.bytes;
+            }
+        }
+    }
+
+    /// What a boundary can catch a site holding in the middle of a step: as much as it is seen to give back.
+    fn in_flight(&self, it: &Judged<'_>) -> f64 {
+        let fall = |part: &Part<'_>| {
+            stats::largest_drop(part.history.within(&it.points).iter().map(|it| it.1.bytes as f64))
+        };
+        let at_peak = it.site().and_then(|site| sites::find(self.groups, Kind::Clue(Pool::AtPeak), site));
+        let given_back = minus(&self.levels(at_peak.map_or(&[], |group| &group.parts)), &it.levels);
+        stats::median(given_back.array_windows().map(|[from, to]| to - from).collect())
+            .max(it.parts.iter().map(fall).sum())
+    }
+
+    /// Lists a site once, however many of its series grow. Arenas go to the lines that first wrote to their pages.
+    pub(super) fn list(&mut self, mut new: Judged<'a>) {
+        if new.trend.grows() && !new.levels.is_empty() {
+            self.explained.iter_mut().zip(&new.levels).for_each(|(sum, level)| *sum += level);
+        }
+        // Equal stretches of time stand in for a few long epochs, so a release is the end of one of those.
+        if new.trend.is_released
+            && self.boundaries.improvised
+            && self.boundaries.timeline.true_epochs().next().is_some()
+        {
+            new.verdict = Verdict::Inconclusive;
+        }
+        let is_twin =
+            |it: &&mut Judged<'_>| (it.site(), it.cause, it.memory) == (new.site(), new.cause, new.memory);
+        match self.answer.findings.iter_mut().filter(|it| it.verdict <= Verdict::Inconclusive).find(is_twin) {
+            _ if new.site() == Some(Site::Arenas) => {
+                self.list_by_clue(Judged { cause: Cause::PythonObjects, ..new }, Pool::ObjectPages)
+            }
+            Some(twin) if twin.verdict > new.verdict => *twin = new,
+            Some(twin) if twin.verdict == new.verdict => twin.absorb(new),
+            _ => self.answer.findings.push(new),
+        }
+    }
 }

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 /// What growth amounts to, most pressing first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     /// Live allocations keep growing.
@@ -18,9 +18,10 @@ pub enum Verdict {
     Inconclusive,
     /// Only file pages that the kernel can reclaim grow.
     PageCache,
-    /// Memory grew, then stopped.
+    /// Memory grew and then stopped, or it fills a buffer whose size fits.
     Bounded,
     /// No growth.
+    #[default]
     Steady,
 }
 
@@ -49,10 +50,11 @@ impl Verdict {
 }
 
 /// What grows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
     /// Blocks and mappings.
+    #[default]
     Allocations,
     /// CPython's small objects.
     PythonObjects,

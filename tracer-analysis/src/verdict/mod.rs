@@ -1,103 +1,44 @@
 //! Decides what the growth of each site, and of the job, amounts to.
 //!
-//! The ledger nominates sites. Wherever it may be incomplete, the memory that the kernel reports
-//! must agree before the answer is confident.
+//! Every series goes through the same [model](crate::stats). The ledger says where memory grows, and the memory
+//! that the kernel reports says how much of that is RAM, and what grows beside it.
 
 mod allocations;
-mod counts;
 mod devices;
+mod finding;
+mod gaps;
 mod kinds;
 mod pages;
 mod peaks;
+mod resident;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use tracer_model::units::plural;
-use tracer_model::{Ending, Gpu, Memory, Pool};
-
-use crate::boundaries::Boundaries;
-use crate::sites::{self, Group, Kind, Part};
-use crate::trend::{self, MIN_EPOCHS, Shape};
+pub(crate) use finding::{Judged, total_rate};
+pub(crate) use gaps::too_early;
 pub use kinds::{Cause, Verdict};
-pub(crate) use pages::SHARE_OF_JOB;
+use tracer_model::{Memory, Pool};
 
-pub(crate) const TOO_EARLY: &str =
-    "Memory rose, but it is too early to tell a leak from a buffer that fills. Trace more epochs.";
-
-/// A cause of growth with its verdict.
-#[derive(Clone)]
-pub(crate) struct Judged<'a> {
-    /// Its site, if it has one.
-    pub(crate) group: Option<&'a Group<'a>>,
-    /// The points at which that site's stacks are the telling ones.
-    pub(crate) points: Range<usize>,
-    pub(crate) verdict: Verdict,
-    pub(crate) cause: Cause,
-    pub(crate) memory: Memory,
-    /// Its GPU, where it has no site to tell of that.
-    pub(crate) device: Gpu,
-    pub(crate) shape: Shape,
-    /// In how many epochs it grew, or piled up.
-    pub(crate) epochs: usize,
-    /// For what comes and goes within an epoch: its height.
-    pub(crate) height: f64,
-    /// The rate of the heap holes that it pins.
-    pub(crate) holes: f64,
-}
-
-impl<'a> Judged<'a> {
-    /// The bytes gained over the judged epochs, or within one.
-    pub(crate) fn gained(&self) -> f64 {
-        match self.shape {
-            Shape::Flat => self.height,
-            Shape::Growing(growth) => growth.total,
-            Shape::Filled { bytes, .. } | Shape::Unsettled { bytes, .. } => bytes,
-        }
-    }
-
-    pub(crate) fn rate(&self) -> f64 {
-        if let Shape::Growing(growth) = self.shape { growth.slope.rate } else { 0.0 }
-    }
-
-    /// What it has gained by growing, one-off jumps aside.
-    pub(crate) fn growth(&self) -> Option<f64> {
-        if let Shape::Growing(growth) = self.shape { Some(growth.total) } else { None }
-    }
-
-    /// Its site's parts, without the stacks that took a workspace which dwarfs its growth.
-    pub(crate) fn parts(&self) -> Vec<Part<'a>> {
-        let mut parts = self.group.map(|group| group.parts.clone()).unwrap_or_default();
-        let Some(growth) = self.growth().filter(|_| self.cause == Cause::Allocations) else { return parts };
-        let mut gains = BTreeMap::<_, f64>::new();
-        for part in &parts {
-            *gains.entry(part.stack).or_default() += part.history.change(&self.points).growth() as f64;
-        }
-        gains.retain(|_, gain| *gain <= 2.0 * growth);
-        if gains.values().sum::<f64>() >= growth / 2.0 {
-            parts.retain(|part| gains.contains_key(&part.stack));
-        }
-        parts
-    }
-
-    /// The part of it that is down to one site.
-    fn part(&self, group: &'a Group<'a>, share: f64) -> Self {
-        Self {
-            group: Some(group),
-            shape: self.shape.scaled(share),
-            height: self.height * share,
-            ..self.clone()
-        }
-    }
-}
+use crate::constants::{DWARFS, MIN_EPOCHS, MIN_GROWTH, is_most};
+use crate::series::boundaries::Boundaries;
+use crate::series::sites::{self, Group};
+use crate::stats::{self, Rate, Shape, Test, Trend};
 
 /// The verdict on a job.
+#[derive(Default)]
 pub(crate) struct Judgement<'a> {
     pub(crate) verdict: Verdict,
     /// Most important first.
     pub(crate) findings: Vec<Judged<'a>>,
+    /// All the harmful growth of each kind of memory, with what is too minor to list.
+    pub(crate) rates: BTreeMap<Memory, Rate>,
+    /// The smallest leak per epoch that would have been called one.
+    pub(crate) detection_limit: f64,
+    /// The further epochs that would settle what is inconclusive.
+    pub(crate) epochs_needed: Option<u64>,
     /// Why the verdict is `inconclusive`, each with what to do next.
     pub(crate) doubts: Vec<String>,
     /// Why the job could not be called healthy even without its findings.
@@ -109,181 +50,147 @@ pub(crate) struct Judgement<'a> {
 struct Judge<'a> {
     boundaries: &'a Boundaries<'a>,
     groups: &'a [Group<'a>],
-    /// The job's memory at each boundary.
-    host: Vec<f64>,
-    /// The boundary since which that has been flat, if it ends so.
-    level_since: Option<usize>,
+    runs: Vec<Range<usize>>,
     /// Frees may have been missed, or allocations.
     ledger_incomplete: bool,
-    findings: Vec<Judged<'a>>,
-    doubts: Vec<String>,
-    remarks: Vec<String>,
+    /// The RAM that holds something, at each walk. It is empty unless walks tell the heap's blocks from its holes.
+    in_use: Vec<f64>,
+    /// The ledger's allocations in RAM, without those that are found not to be written to.
+    allocated: Vec<f64>,
+    /// The part of those that findings account for.
+    explained: Vec<f64>,
+    answer: Judgement<'a>,
 }
 
 pub(crate) fn judge<'a>(boundaries: &'a Boundaries<'a>, groups: &'a [Group<'a>]) -> Judgement<'a> {
     let (counters, notices) = (boundaries.timeline.counters, &boundaries.timeline.notices);
     let losses = [counters.lost_events, counters.untracked_mappings, counters.untraced_processes];
-    let host = boundaries.measured(|footprint| footprint.host_bytes);
     let mut judge = Judge {
         boundaries,
         groups,
-        level_since: match trend::classify(&host) {
-            Shape::Flat => Some(1),
-            Shape::Filled { rest, .. } => Some(host.len() - 1 - rest),
-            _ => None,
-        },
-        host,
+        runs: boundaries.runs(),
         ledger_incomplete: losses != [0; 3] || notices.iter().any(|notice| notice.weakens_evidence),
-        findings: Vec::new(),
-        doubts: Vec::new(),
-        remarks: Vec::new(),
+        in_use: resident::in_use(boundaries),
+        allocated: boundaries.live(Pool::is_in_ram),
+        explained: vec![0.0; boundaries.points.len()],
+        answer: Judgement::default(),
     };
-    for memory in [Memory::Host, Memory::Shared, Memory::Pinned, Memory::Device] {
+    for memory in [Memory::Host, Memory::Shared, Memory::Pinned] {
         judge.weigh_allocations(memory);
     }
     judge.weigh_pages();
+    judge.weigh_allocations(Memory::Device);
     judge.weigh_devices();
-    judge.require_epochs();
+    // No trend counts on too few epochs.
+    if let missing @ 1.. = MIN_EPOCHS.saturating_sub(boundaries.epochs()) {
+        let findings =
+            judge.answer.findings.drain(..).map(|it| Judged { verdict: Verdict::Inconclusive, ..it });
+        let (findings, epochs_needed) = (findings.collect(), Some(missing as u64));
+        judge.answer = Judgement { findings, epochs_needed, ..Judgement::default() };
+    }
     judge.weigh_peaks();
     judge.conclude()
 }
 
 impl<'a> Judge<'a> {
-    /// A finding without a site, for a series with a shape.
-    fn finding(&self, verdict: Verdict, cause: Cause, levels: &[f64], shape: Shape) -> Judged<'a> {
-        let (points, memory, device) = (self.boundaries.span(), Memory::Host, None);
-        let mut judged = Judged {
-            group: None,
-            points,
-            verdict,
-            cause,
-            memory,
-            device,
-            shape,
-            epochs: 0,
-            height: 0.0,
-            holes: 0.0,
+    /// Fits the model to a series, leaving out the levels that have been thinned.
+    fn fit(&self, levels: &[f64], test: Test) -> Trend {
+        let known =
+            |(&level, &point)| if point < self.boundaries.timeline.thinned { f64::NAN } else { level };
+        stats::fit(&Vec::from_iter(levels.iter().zip(&self.boundaries.points).map(known)), &self.runs, test)
+    }
+
+    /// The trend of one measure, as far as another measure of the same thing bears it out.
+    fn fit_both(&self, own: &[f64], other: &[f64]) -> Trend {
+        let trend = self.fit(own, Test::SETTLING);
+        let rate = stats::rate(trend.within(other));
+        match trend.is_rising() {
+            true if rate.high >= trend.rate.low && is_most(rate.mean, trend.rate.mean) => trend,
+            true if rate.low > 0.0 => trend.scaled(rate.mean / trend.rate.mean),
+            false if is_most(stats::rise(other), trend.bytes) => trend,
+            _ => Trend { shape: Shape::Flat, ..trend },
+        }
+    }
+
+    /// A finding without a site, which has the verdict `growing` if it firmly grows.
+    fn finding(&self, growing: Verdict, cause: Cause, trend: Trend) -> Judged<'a> {
+        let verdict = match trend.shape {
+            Shape::Growing => growing,
+            Shape::Unsettled { .. } => Verdict::Inconclusive,
+            Shape::Stopped { .. } | Shape::Flat => Verdict::Bounded,
         };
-        let notable = judged.gained() / levels.len() as f64 / 10.0;
-        judged.epochs = levels.windows(2).filter(|pair| pair[1] - pair[0] > notable).count();
-        judged
+        let point = |at: usize| self.boundaries.points.get(at).map_or(0, |point| point + 1);
+        let points = point(if trend.is_rising() { trend.window.start } else { 0 })..point(trend.window.end);
+        Judged { points, verdict, cause, trend, ..Judged::default() }
     }
 
-    /// Shares a finding out among the sites that a clue points to. Without any, it stays whole.
-    fn by_clue(&self, whole: Judged<'a>, clue: Pool) -> Vec<Judged<'a>> {
-        let points = self.after_start_up(&whole, clue).unwrap_or(whole.points.clone());
-        let shares = sites::shares(self.groups, clue, &points);
-        let parts: Vec<_> = shares.into_iter().map(|(group, share)| whole.part(group, share)).collect();
-        if parts.is_empty() { vec![whole] } else { parts }
-    }
-
-    /// A rate leaves out what happens once at the start, such as a fork, and so must the shares of it.
-    /// `None` if the clue says too little of the later epochs.
-    fn after_start_up(&self, whole: &Judged<'a>, clue: Pool) -> Option<Range<usize>> {
-        let (epochs, early) = (self.boundaries.epochs(), self.boundaries.epochs().div_ceil(4));
-        let later = self.boundaries.points.get(early)? + 1..whole.points.end;
-        let pointed = self.groups.iter().filter(|group| group.kind == Kind::Clue(clue));
-        let (seen, grown) =
-            (pointed.map(|group| group.gain(&later)).sum::<f64>(), whole.rate() * (epochs - early) as f64);
-        (grown > 0.0 && seen >= grown / 4.0).then_some(later)
+    /// Lists a finding, shared out among the sites that a clue points to. Without any, it stays whole.
+    fn list_by_clue(&mut self, whole: Judged<'a>, clue: Pool) {
+        // What happens once at the start, such as a fork, is no part of a rate, and so gets no share of it.
+        let later = self.boundaries.points.get(whole.trend.window.start + 1).filter(|_| whole.trend.grows());
+        let ranges = later.map(|point| point + 1..whole.points.end).into_iter().chain([whole.points.clone()]);
+        match ranges.map(|points| sites::shares(self.groups, clue, &points)).find(|shares| !shares.is_empty())
+        {
+            Some(shares) => self.answer.findings.extend(shares.iter().map(|it| whole.share(it.0, it.1))),
+            None => self.answer.findings.push(whole),
+        }
     }
 
     fn has(&self, wanted: impl Fn(Verdict) -> bool) -> bool {
-        self.findings.iter().any(|finding| wanted(finding.verdict))
+        self.answer.findings.iter().any(|finding| wanted(finding.verdict))
     }
 
-    /// No trend counts on too few epochs.
-    fn require_epochs(&mut self) {
-        if self.boundaries.epochs() < MIN_EPOCHS {
-            self.remarks.clear();
-            self.doubts.clear();
-            self.findings.iter_mut().for_each(|finding| finding.verdict = Verdict::Inconclusive);
-        }
-    }
-
-    /// Why a job cannot be called healthy, whatever its findings.
-    fn doubt_health(&mut self) {
-        let (boundaries, timeline) = (self.boundaries, self.boundaries.timeline);
-        if !timeline.kills.is_empty() {
-            let doubt = "The job was killed for memory, but nothing in it was seen to grow towards that. It may need \
-                 more than its limit, or share that with something else. Raise the limit, or trace it from its start.";
-            self.doubts.push(doubt.into());
-        } else if self.died_of_refusal() {
-            let doubt = "The job ran out of GPU memory, but nothing in it was seen to grow from epoch to epoch. One epoch may \
-                 need more than there is: see which lines held it.";
-            self.doubts.push(doubt.into());
-        } else if boundaries.epochs() < MIN_EPOCHS || boundaries.improvised {
-            let ended =
-                if boundaries.improvised { timeline.true_epochs().count() } else { boundaries.epochs() };
-            self.doubts.push(format!(
-                "Only {} ended, and a verdict needs {MIN_EPOCHS}. Trace for longer, or mark shorter epochs.",
-                plural(ended as u64, "whole epoch")
-            ));
-        } else if timeline.snapshot.is_blind() {
-            let doubt = "Without a view of its allocations, a leak cannot be told from heap holes or ruled out. \
-                 Start the job with `leakline run`, or attach as root.";
-            self.doubts.push(doubt.into());
-        } else if timeline.notices.iter().any(|notice| notice.code == "tensors_unseen") {
-            let doubt = "A framework's tensors could not be followed, so a leak of them cannot be ruled out. See the note below.";
-            self.doubts.push(doubt.into());
-        } else if self
-            .findings
-            .iter()
-            .any(|finding| finding.memory == Memory::Device && finding.cause == Cause::Resident)
-        {
-            let doubt =
-                "The job's GPU memory grows, by NVML, but no allocation that was seen accounts for that.";
-            self.doubts.push(doubt.into());
-        } else if timeline.ending == Some(Ending::Yielded) {
-            let doubt =
-                "Memory ran so short that the trace had to end. Run leakline outside the job's cgroup.";
-            self.doubts.push(doubt.into());
-        }
+    fn raise_limit(&mut self, limit: f64) {
+        self.answer.detection_limit = self.answer.detection_limit.max(limit);
     }
 
     fn conclude(mut self) -> Judgement<'a> {
-        self.doubt_health();
-        let gaps = self.doubts.clone();
-        if self.has(Verdict::is_harmful) {
-            self.doubts.clear();
-        } else if gaps.is_empty() && self.has(|verdict| verdict == Verdict::Inconclusive) {
-            self.doubts.push(TOO_EARLY.into());
-        } else if gaps.is_empty() && self.boundaries.clock.is_arbitrary() {
-            let remark = "These are not the job's own epochs. A leak that comes less often than the trace is long, as \
-                 at an evaluation, would not have shown.";
-            self.remarks.push(remark.into());
-        }
-        let timeline = self.boundaries.timeline;
-        if self.boundaries.improvised && timeline.true_epochs().next().is_none() && timeline.kills.is_empty()
-        {
-            let remark = "No epoch ended during the trace: this memory may yet be released when one does.";
-            self.remarks.extend(self.has(|verdict| verdict == Verdict::Leak).then(|| remark.into()));
-        }
-        if let merged @ 1.. = self.groups.iter().map(|group| group.merged as u64).sum() {
-            let sites = plural(merged, "minor site");
-            self.remarks.push(format!(
-                "{sites} were judged together, to save time. A shorter range of --epochs parts more of them."
-            ));
-        }
-        let epochs = self.boundaries.epochs() as f64;
+        let (timeline, epochs) = (self.boundaries.timeline, self.boundaries.epochs() as f64);
+        self.raise_limit(MIN_GROWTH / epochs.max(1.0));
+        let mut answer = self.answer;
+        // A module is imported once, so what that takes is start-up whenever it happens.
+        let is_import = |it: &Judged<'_>| it.heaviest().is_some_and(|(stack, _)| timeline.is_import(stack));
+        answer.findings.retain(|it| it.verdict.is_harmful() || it.trend.grows() || !is_import(it));
         // A cause is as large as all its sites together, and the holes that they pin.
-        let size = |finding: &Judged<'_>| finding.gained() + finding.holes * epochs;
-        let totals = Verdict::HARMFUL.map(|verdict| {
-            (
-                verdict,
-                self.findings.iter().filter(|finding| finding.verdict == verdict).map(size).sum::<f64>(),
-            )
+        let size = |it: &Judged<'_>| it.trend.bytes + it.holes.mean * epochs;
+        let mut totals = BTreeMap::<Verdict, f64>::new();
+        for finding in &answer.findings {
+            if finding.verdict.is_harmful() {
+                *totals.entry(finding.verdict).or_default() += size(finding);
+            }
+            if finding.verdict.is_harmful() && finding.trend.grows() {
+                let rate = answer.rates.entry(finding.memory).or_default();
+                *rate = rate.plus(total_rate([finding]));
+            } else if let (Verdict::Inconclusive, Shape::Unsettled { needed }) =
+                (finding.verdict, finding.trend.shape)
+            {
+                answer.epochs_needed = answer.epochs_needed.max(Some(needed as u64));
+            }
+        }
+        let total = |verdict| totals.get(&verdict).copied().unwrap_or(0.0);
+        answer
+            .findings
+            .sort_by_key(|it| (total(it.verdict) as i64, std::cmp::Reverse(it.verdict), size(it) as i64));
+        // Their rate is counted, but small leaks that are negligible even together are not worth reading.
+        let mut negligible = total(Verdict::Leak) / DWARFS;
+        answer.findings.retain(|it| {
+            negligible -= if it.verdict == Verdict::Leak { size(it) } else { 0.0 };
+            it.verdict != Verdict::Leak || size(it) >= MIN_GROWTH || negligible < 0.0
         });
-        let total = |finding: &Judged<'_>| {
-            totals.iter().find(|sum| sum.0 == finding.verdict).map_or(-1.0, |sum| sum.1)
-        };
-        self.findings.sort_by(|a, b| {
-            total(b).total_cmp(&total(a)).then(a.verdict.cmp(&b.verdict)).then(size(b).total_cmp(&size(a)))
-        });
-        let verdict = match self.findings.first() {
-            _ if !self.doubts.is_empty() => Verdict::Inconclusive,
-            first => first.map_or(Verdict::Steady, |finding| finding.verdict),
-        };
-        Judgement { verdict, findings: self.findings, doubts: self.doubts, gaps, remarks: self.remarks }
+        answer.findings.reverse();
+
+        answer.verdict = answer.findings.first().map_or(Verdict::Steady, |finding| finding.verdict);
+        answer.doubts.extend(gaps::first(self.boundaries, &answer.findings));
+        answer.gaps.clone_from(&answer.doubts);
+        match answer.verdict {
+            verdict if verdict.is_harmful() => answer.doubts.clear(),
+            Verdict::Inconclusive if answer.gaps.is_empty() => {
+                answer.doubts.push(too_early(answer.epochs_needed))
+            }
+            _ if !answer.gaps.is_empty() => answer.verdict = Verdict::Inconclusive,
+            _ => {}
+        }
+        answer.remarks.extend(gaps::caveat(self.boundaries, answer.verdict));
+        answer
     }
 }

@@ -1,318 +1,226 @@
-//! Judges growth that no allocation accounts for: copies, holes, buffers that fill, and page cache.
+//! Judges growth that no allocation accounts for: buffers that fill, copies, holes, and page cache.
 
 use tracer_model::units::bytes;
-use tracer_model::{Causes, Memory, Pool};
+use tracer_model::{Buffers, Causes, Memory, Pool};
 
-use super::{Judge, Judged};
-use crate::report::{Cause, Verdict};
-use crate::sites::{self, Kind, Site};
-use crate::trend::{self, Growth, MIN_EPOCHS, MIN_GROWTH, Shape};
-
-/// Healthy jobs copy some pages and open some holes. They count from this share of the job.
-pub(crate) const SHARE_OF_JOB: f64 = 0.05;
-/// Growth that is uneven, or has stopped, counts from this share.
-const GREAT_SHARE: f64 = 5.0 * SHARE_OF_JOB;
-const MIN_PERIODS: usize = 8;
-const MIN_BLURRED_STEPS: usize = 6;
-/// Waiting for memory for this share of the time is thrashing.
-const THRASHING: f64 = 0.05;
-
-/// The boundaries at which the page tables were walked.
-struct Walks {
-    at: Vec<(usize, Causes)>,
-    /// The mean number of epochs between them.
-    gap: f64,
-}
-
-impl Walks {
-    fn of(&self, cause: impl Fn(&Causes) -> u64) -> Vec<f64> {
-        self.at.iter().map(|(_, causes)| cause(causes) as f64).collect()
-    }
-
-    /// What some causes hold beyond the ledger's `live`.
-    fn beyond(&self, live: &[f64], cause: impl Fn(&Causes) -> u64) -> Vec<f64> {
-        self.at.iter().map(|(index, causes)| cause(causes) as f64 - live[*index]).collect()
-    }
-
-    fn rate(&self, levels: &[f64]) -> f64 {
-        trend::slope(levels).rate / self.gap
-    }
-
-    fn per_epoch(&self, growth: Growth) -> Shape {
-        Shape::Growing(Growth { slope: growth.slope.scaled(1.0 / self.gap), ..growth })
-    }
-}
-
-/// A healthy heap settles in a few uneven steps, so only growth in most epochs counts, or that
-/// which keeps to a period for long. Says too whether it is slowing.
-fn regular(levels: &[f64]) -> Option<(Growth, bool)> {
-    let epochs = levels.len().checked_sub(1)?;
-    let (growth, slowing) = match trend::classify(levels) {
-        Shape::Growing(growth) => (growth, false),
-        Shape::Unsettled { slowing: true, bytes } => {
-            let slope = trend::slope(levels);
-            (
-                Growth {
-                    slope,
-                    total: bytes.min(slope.rate * epochs as f64),
-                    steps: epochs,
-                    period: 1,
-                    is_periodic: true,
-                },
-                true,
-            )
-        }
-        _ => return None,
-    };
-    let covered = growth.steps * if growth.steps >= MIN_PERIODS { growth.period } else { 1 };
-    // Growth at an epoch's very end races its measurement, and falls now into that epoch and now into the next.
-    let is_blurred = growth.steps >= MIN_BLURRED_STEPS
-        && levels.windows(3).all(|two_epochs| two_epochs[2] - two_epochs[0] > growth.slope.rate / 2.0);
-    (growth.total >= MIN_GROWTH && (covered * 4 >= epochs * 3 || is_blurred)).then_some((growth, slowing))
-}
-
-fn heap(causes: &Causes) -> u64 {
-    causes.live_heap.saturating_add(causes.allocator_slack)
-}
+use super::Judge;
+use super::finding::{Judged, total_rate};
+use super::kinds::{Cause, Verdict};
+use crate::constants::{DWARFS, MIN_EPOCHS, MIN_GROWTH, THRASHING, is_most};
+use crate::series::sites::{self, Kind, Site};
+use crate::stats::{self, Test, Trend, minus};
 
 impl<'a> Judge<'a> {
     pub(super) fn weigh_pages(&mut self) {
-        let at = self
-            .boundaries
-            .at()
-            .enumerate()
-            .filter_map(|(index, point)| Some((index, point.footprint.causes?)));
-        let at: Vec<_> = at.collect();
-        let mut is_explained = false;
-        if let [(first, _), .., (last, _)] = at[..]
-            && at.len() > MIN_EPOCHS
+        if self.boundaries.at().filter(|point| point.footprint.causes.is_some()).count() > MIN_EPOCHS {
+            let holes = self.boundaries.walked(|causes| causes.allocator_slack);
+            let copies = self.boundaries.walked(|causes| causes.copy_on_write);
+            let filled = self.weigh_buffers().unwrap_or_else(|| vec![0.0; holes.len()]);
+            let in_use = minus(&minus(&self.boundaries.walked(Causes::host_bytes), &holes), &filled);
+            self.weigh_resident(&minus(&in_use, &copies));
+            // A worker that leaks into the heap that it inherited copies pages too, and those are the leak itself.
+            let copied = self.fit_both(&copies, &minus(&in_use, &self.allocated));
+            if copied.is_rising() && copied.matters() {
+                self.list_by_clue(self.finding(Verdict::CopyOnWrite, Cause::Copies, copied), Pool::Copied);
+            }
+            self.weigh_holes(&holes, &filled);
+        }
+        self.weigh_total();
+        self.weigh_files();
+    }
+
+    /// Buffers that were allocated once cannot pass their size, so they are harmless if that fits. Gives what they
+    /// had gained at each boundary.
+    fn weigh_buffers(&mut self) -> Option<Vec<f64>> {
+        let footprints = || self.boundaries.at().map(|point| point.footprint);
+        let (end, fullest) = footprints().enumerate().max_by_key(|(_, it)| it.buffers.filled_bytes)?;
+        let Buffers { size_bytes, resident_bytes, filled_bytes } = fullest.buffers;
+        // An array that is replaced by a larger one whenever it is full has no ceiling.
+        let is_as_large = |it: &Judged<'_>| it.trend.rises > 1 && is_most(it.trend.bytes, size_bytes as f64);
+        let is_regrown = self.answer.findings.iter().any(is_as_large);
+        if filled_bytes == 0
+            || is_regrown && footprints().any(|it| ![0, size_bytes].contains(&it.buffers.size_bytes))
         {
-            let walks = Walks { gap: (last - first) as f64 / (at.len() - 1) as f64, at };
-            is_explained = self.weigh_copies(&walks) | self.weigh_holes(&walks) | self.weigh_filling(&walks);
-            self.check_estimates(&walks);
+            return None;
         }
-        let live = self.boundaries.live(Pool::is_in_ram);
-        let rest: Vec<f64> = self.host.iter().zip(&live).map(|(host, live)| host - live).collect();
-        if let Some((growth, _)) = regular(&self.host).and(regular(&rest)).filter(|_| !is_explained) {
-            let doubt = format!(
-                "The job's memory grows by {} per epoch beyond its live allocations, and the cause did not show. \
-                 Suspect an allocator that was not probed; if the job is very large, trace more epochs.",
-                bytes(growth.slope.rate as i64)
-            );
-            // Where allocations may have been missed, any growth may be a leak.
-            let counts = self.is_large(growth.total) || self.ledger_incomplete;
-            if counts { &mut self.doubts } else { &mut self.remarks }.push(doubt);
-        }
-        self.check_ledger();
-        self.weigh_page_cache();
-        self.weigh_dev_shm();
-    }
-
-    /// Where allocations may have been missed, a job that still grows is not healthy, however unevenly it does.
-    fn check_ledger(&mut self) {
-        let gained = match trend::classify(&self.host) {
-            Shape::Growing(growth) => growth.total,
-            Shape::Unsettled { bytes, slowing: false } => bytes,
-            _ => return,
+        let filled = Vec::from_iter(
+            footprints().map(|it| it.causes.map_or(f64::NAN, |_| it.buffers.filled_bytes as f64)),
+        );
+        let trend = Trend { bytes: filled_bytes as f64, ..self.fit(&filled[..=end], Test::ALONE) };
+        let unfilled = size_bytes.saturating_sub(resident_bytes);
+        let needed = unfilled as f64 + self.boundaries.peak_excess(&trend.window);
+        let mut finding = Judged {
+            ceiling: Some((size_bytes, unfilled)),
+            ..self.finding(Verdict::Leak, Cause::Filling, trend)
         };
-        let is_clear = self.doubts.is_empty() && !self.has(Verdict::is_harmful);
-        if self.ledger_incomplete && is_clear && gained >= MIN_GROWTH && self.is_large(gained) {
-            self.doubts.push(format!(
-                "The job's memory has grown by {}, and some of its allocations were not seen. Trace it for longer, or \
-                 from its start with `leakline run`.",
-                bytes(gained as i64)
-            ));
+        if fullest.headroom.is_some_and(|room| needed <= room.free_bytes as f64) {
+            finding.verdict = Verdict::Bounded;
+        }
+        if finding.trend.bytes >= MIN_GROWTH {
+            self.list_by_clue(finding, Pool::Touched);
+        }
+        Some(filled)
+    }
+
+    /// Judges the RAM in use that the findings so far do not account for.
+    fn weigh_resident(&mut self, in_use: &[f64]) {
+        let unexplained = minus(in_use, &self.explained);
+        // Taking the whole ledger away also takes away the noise that it shares with RAM.
+        let (direct, unallocated) = (
+            self.fit(&unexplained, Test::SETTLING),
+            self.fit_both(&minus(in_use, &self.allocated), &unexplained),
+        );
+        self.raise_limit(unallocated.detection_limit);
+        if !self.in_use.is_empty() {
+            // No leak can be larger than the RAM that it would be in.
+            self.answer.detection_limit = self.answer.detection_limit.min(direct.detection_limit);
+        }
+        if direct.is_firm() && !is_most(unallocated.rate.mean, direct.rate.mean) {
+            // The ledger has this growth too, but its samples or counts are too noisy to make it firm.
+            let shares =
+                self.by_gain(&self.finding(Verdict::Leak, Cause::Allocations, direct), &self.answer.findings);
+            return shares.into_iter().for_each(|share| self.list(share));
+        }
+        let trend = if direct.is_firm() && !unallocated.grows() { direct } else { unallocated };
+        let is_in_flight = !trend.is_rising() && trend.bytes <= self.boundaries.peak_excess(&trend.window);
+        // A small part of a leak is what its blocks cost beyond their size, such as malloc's headers.
+        let leaked: f64 =
+            self.answer.findings.iter().filter(|it| it.verdict == Verdict::Leak).map(Judged::rate).sum();
+        let beyond = trend.rate.mean.min(stats::rate(trend.within(in_use)).high - leaked);
+        if trend.matters() && !is_in_flight && is_most(beyond.max(0.0), leaked) {
+            self.list_resident(self.finding(Verdict::Leak, Cause::Filling, trend));
         }
     }
 
-    /// A count of the heap that fails leaves its last figures standing, which reads as a rest. The walks
-    /// measure the same heap in another way.
-    fn check_estimates(&mut self, walks: &Walks) {
-        let is_estimated =
-            self.boundaries.timeline.overhead.is_some_and(|cost| cost.estimated_since.is_some());
-        if let Shape::Growing(growth) = trend::classify(&walks.of(|causes| causes.live_heap))
-            && is_estimated
-            && self.is_large(growth.total)
-            && !self.has(Verdict::is_harmful)
-        {
-            self.doubts.push(format!(
-                "The live heap grows by {} per epoch, but its counts by size do not show where. Raise --burst or \
-                 --budget, or use `leakline run`.",
-                bytes((growth.slope.rate / walks.gap) as i64)
-            ));
-        }
-    }
-
-    fn is_large(&self, bytes: f64) -> bool {
-        bytes >= SHARE_OF_JOB * self.host.first().copied().unwrap_or(0.0)
-    }
-
-    /// Lists regular growth that is large beside the job, and remarks on the rest.
-    fn list_if_large(&mut self, finding: Judged<'a>, clue: Pool, what: &str) {
-        if self.is_large(finding.gained()) {
-            self.findings.extend(self.by_clue(finding, clue));
-        } else if finding.rate() > 0.0 {
-            let rate = bytes(finding.rate() as i64);
-            self.remarks
-                .push(format!("{what} by {rate} per epoch, too little to judge. A longer trace would tell."));
-        }
-    }
-
-    /// Each of these three says whether it has accounted for regular growth.
-    fn weigh_copies(&mut self, walks: &Walks) -> bool {
-        let levels = walks.of(|causes| causes.copy_on_write);
-        let Some((growth, _)) = regular(&levels) else { return false };
-        // A worker's leak may fill free heap that it inherited. Those copies are the leak itself.
-        let others = |causes: &Causes| {
-            [causes.copy_on_write, causes.allocator_slack]
-                .into_iter()
-                .fold(causes.host_bytes(), u64::saturating_sub)
+    /// Lists RAM that grows without allocations, under the kind of page that makes up most of it.
+    fn list_resident(&mut self, mut it: Judged<'a>) {
+        let is_mostly = |cause: fn(&Causes) -> u64| {
+            is_most(stats::rise(&self.boundaries.walked(cause)[..=it.trend.window.end]), it.trend.bytes)
         };
-        let leaked = -walks.rate(&walks.beyond(&self.boundaries.live(Pool::is_in_ram), others));
-        if leaked < growth.slope.rate / walks.gap / 2.0 {
-            let finding = self.finding(Verdict::CopyOnWrite, Cause::Copies, &levels, walks.per_epoch(growth));
-            self.list_if_large(finding, Pool::Copied, "Forked processes' copies of shared pages grow");
-        }
-        true
-    }
-
-    fn weigh_holes(&mut self, walks: &Walks) -> bool {
-        // This is steadier than the slack itself, which a walk meets at some point of a step.
-        let levels =
-            walks.beyond(&self.boundaries.live(|pool| matches!(pool, Pool::Heap | Pool::Pooled)), heap);
-        let (rate, slack) = (walks.rate(&levels), walks.rate(&walks.of(|causes| causes.allocator_slack)));
-        if slack < rate / 2.0 || rate * (self.boundaries.epochs() as f64) < MIN_GROWTH {
-            return false;
-        }
-        if self.tie_to_leaks(rate) {
-            return true;
-        }
-        let Some((growth, slowing)) = regular(&levels) else { return false };
-        let verdict = if slowing { Verdict::Inconclusive } else { Verdict::Fragmentation };
-        let finding = self.finding(verdict, Cause::Holes, &levels, walks.per_epoch(growth));
-        self.list_if_large(finding, Pool::Pinned, "Holes in the heap grow");
-        true
-    }
-
-    /// Puts holes down to the leaks in the heap, unless other sites are seen to pin most of them.
-    fn tie_to_leaks(&mut self, rate: f64) -> bool {
-        let in_heap = |finding: &Judged<'_>| {
-            let has_blocks =
-                finding.group.is_some_and(|group| group.parts.iter().any(|part| part.pool == Pool::Heap));
-            finding.verdict == Verdict::Leak && has_blocks
-        };
-        let span = self.boundaries.span();
-        let mut pins = sites::shares(self.groups, Pool::Pinned, &span);
-        if pins.iter().map(|(group, _)| group.gain(&span)).sum::<f64>()
-            < rate * self.boundaries.epochs() as f64 / 4.0
-        {
-            pins.clear();
-        }
-        let weight = |finding: &Judged<'_>| {
-            let site = finding.group.map_or(Site::Unknown, |group| group.site);
-            let pinned = pins.iter().find(|(group, _)| group.site == site).map_or(0.0, |&(_, share)| share);
-            if pins.is_empty() { finding.rate() } else { pinned }
-        };
-        let all: f64 = self.findings.iter().filter(|finding| in_heap(finding)).map(weight).sum();
-        if all < 0.25 {
-            return false;
-        }
-        for finding in self.findings.iter_mut().filter(|finding| in_heap(finding)) {
-            finding.holes = rate * weight(finding) / all;
-        }
-        true
-    }
-
-    /// Memory that was allocated earlier and becomes resident as it is written.
-    fn weigh_filling(&mut self, walks: &Walks) -> bool {
+        // In a heap that cannot be read, holes look like blocks; and counts of a large heap can fall behind it.
+        let is_counted = self.boundaries.timeline.overhead.is_some_and(|it| it.estimated_since.is_some());
+        let is_unknown = is_mostly(|causes| causes.opaque_heap.saturating_add(causes.unclassified))
+            || is_counted && is_mostly(|causes| causes.live_heap);
+        let (are_stacks, is_shared) =
+            (is_mostly(|causes| causes.thread_stacks), is_mostly(|causes| causes.shared));
         let is_blind = self.boundaries.timeline.snapshot.is_blind();
-        let written = |causes: &Causes| {
-            let opaque = if is_blind { 0 } else { causes.opaque_heap };
-            let rest = [causes.allocator_slack, causes.copy_on_write, opaque, causes.unclassified];
-            rest.into_iter().fold(causes.host_bytes(), u64::saturating_sub)
-        };
-        // The lesser of the two, so that neither a leak nor the release of untouched blocks counts.
-        let (resident, levels) =
-            (walks.of(written), walks.beyond(&self.boundaries.live(Pool::is_in_ram), written));
-        let share = |cause: fn(&Causes) -> u64| walks.rate(&walks.of(cause)) / walks.rate(&levels);
-        let are_stacks = share(|causes| causes.thread_stacks) > 0.5;
-        let great = MIN_GROWTH.max(GREAT_SHARE * self.host[0]);
-        let rises =
-            |least: f64| matches!(trend::classify(&resident), Shape::Growing(it) if it.total >= least);
-        let shape =
-            match (regular(&levels).filter(|_| regular(&resident).is_some()), trend::classify(&levels)) {
-                (Some((growth, false)), _) if growth.slope.rate >= trend::slope(&resident).rate / 10.0 => {
-                    walks.per_epoch(growth)
-                }
-                (Some((growth, true)), _) => Shape::Unsettled { bytes: growth.total, slowing: true },
-                // Unlike a heap, stacks do not settle by uneven steps.
-                (None, Shape::Growing(growth)) if are_stacks && rises(MIN_GROWTH) => walks.per_epoch(growth),
-                (None, Shape::Growing(growth)) if growth.total >= great && rises(great) => {
-                    Shape::Unsettled { bytes: growth.total, slowing: false }
-                }
-                (_, filled @ Shape::Filled { bytes, .. })
-                    if bytes >= great && matches!(trend::classify(&resident), Shape::Filled { .. }) =>
-                {
-                    filled
-                }
-                _ => return false,
-            };
-        // In a heap that cannot be read, holes look like blocks.
-        let is_sure =
-            if is_blind { share(|causes| causes.opaque_heap) < 0.5 } else { !self.ledger_incomplete };
-        let verdict = match shape {
-            Shape::Growing(_) if is_sure => Verdict::Leak,
-            Shape::Filled { .. } => Verdict::Bounded,
-            _ => Verdict::Inconclusive,
-        };
-        let mut finding =
-            self.finding(verdict, if is_blind { Cause::Resident } else { Cause::Filling }, &levels, shape);
-        if verdict == Verdict::Leak && are_stacks {
-            finding.cause = Cause::ThreadStacks;
-        } else if verdict == Verdict::Leak && share(|causes| causes.shared) > 0.5 {
-            finding.memory = Memory::Shared;
+        if it.trend.grows() && !is_blind && (is_unknown || self.ledger_incomplete) {
+            return self.doubt_growth(it.rate());
         }
-        finding.group = self.groups.iter().find(|group| group.kind == Kind::Clue(Pool::Resident));
-        // A walk comes a moment after the ledger's cut, so small differences between them mean nothing.
-        self.list_if_large(finding, Pool::Touched, "Resident memory outgrows the allocations");
-        is_sure || is_blind
+        it.cause = if are_stacks {
+            Cause::ThreadStacks
+        } else if is_blind {
+            Cause::Resident
+        } else {
+            it.cause
+        };
+        it.memory = if is_shared { Memory::Shared } else { Memory::Host };
+        it.verdict = if is_unknown { it.verdict.max(Verdict::Inconclusive) } else { it.verdict };
+        let resident = sites::find(self.groups, Kind::Clue(Pool::Resident), Site::Unknown);
+        self.list_by_clue(resident.map_or(it.clone(), |group| it.share(group, 1.0)), Pool::Touched);
     }
 
-    fn weigh_page_cache(&mut self) {
-        let levels = self.boundaries.measured(|footprint| footprint.page_cache_bytes);
-        if let Some((growth, _)) = regular(&levels) {
-            self.findings.push(self.finding(
-                Verdict::PageCache,
-                Cause::PageCache,
-                &levels,
-                Shape::Growing(growth),
-            ));
+    fn doubt_growth(&mut self, rate: f64) {
+        self.answer.doubts.push(format!(
+            "The job's memory grows by {} per epoch beyond its live allocations, and the cause did not show. \
+             Suspect an allocator that was not probed; if the job is very large, trace more epochs.",
+            bytes(rate as i64)
+        ));
+    }
+
+    /// Holes go to the leaks in the heap, unless other sites are seen to pin most of them.
+    fn weigh_holes(&mut self, holes: &[f64], filled: &[f64]) {
+        // The heap beyond its blocks is steadier than the holes, which a walk meets at some point of a step.
+        let heap =
+            minus(&self.boundaries.walked(|it| it.live_heap.saturating_add(it.allocator_slack)), filled);
+        let beyond = minus(&heap, &self.boundaries.live(|pool| matches!(pool, Pool::Heap | Pool::Pooled)));
+        let blocks_fill =
+            self.answer.findings.iter().any(|it| it.cause == Cause::Filling && it.ceiling.is_none());
+        let all = self.finding(
+            Verdict::Fragmentation,
+            Cause::Holes,
+            self.fit_both(if blocks_fill { holes } else { &beyond }, holes),
+        );
+        if !all.trend.is_rising() || !all.trend.matters() {
+            return;
         }
-        let refaults = trend::slope(&self.boundaries.measured(|footprint| footprint.refault_bytes)).rate;
-        let stalled = self.boundaries.measured(|footprint| (footprint.stalled_seconds * 1e3) as u64);
-        let stalled = stalled.last().zip(stalled.first()).map_or(0.0, |(last, first)| last - first) / 1e3;
+        let pins = sites::shares(self.groups, Pool::Pinned, &all.points);
+        let is_seen = is_most(pins.iter().map(|(group, _)| group.gain(&all.points)).sum(), all.trend.bytes);
+        let weight = |it: &Judged<'_>| match it.verdict == Verdict::Leak
+            && it.parts.iter().any(|it| it.pool == Pool::Heap)
+        {
+            true if is_seen => pins.iter().find(|pin| Some(pin.0.site) == it.site()).map_or(0.0, |pin| pin.1),
+            true => it.rate(),
+            false => 0.0,
+        };
+        let weights: f64 = self.answer.findings.iter().map(weight).sum();
+        if weights > 0.0 {
+            self.answer
+                .findings
+                .iter_mut()
+                .for_each(|it| it.holes = all.trend.scaled(weight(it) / weights).rate);
+        } else if all.trend.grows() {
+            // Holes that are only likely to grow are how a healthy heap settles.
+            self.list_by_clue(all, Pool::Pinned);
+        }
+    }
+
+    /// The job's whole size is known at every boundary, so growth that the findings have missed shows in it.
+    fn weigh_total(&mut self) {
+        let total = self.fit(&self.boundaries.measured(|footprint| footprint.host_bytes), Test::SETTLING);
+        let rate = |wanted: fn(Verdict) -> bool| {
+            total_rate(self.answer.findings.iter().filter(|it| it.trend.is_rising() && wanted(it.verdict)))
+                .mean
+        };
+        let (harmful, unsettled) =
+            (rate(Verdict::is_harmful), rate(|verdict| verdict == Verdict::Inconclusive));
+        let known = harmful + rate(|verdict| verdict == Verdict::Bounded);
+        let rest = total.rate.map(|rate| rate - known);
+        // A cache that has stopped may have gained the rest in the same epochs.
+        let stopped =
+            self.answer.findings.iter().filter(|it| !it.trend.is_rising() && it.memory != Memory::Device);
+        let gained = stopped.map(|it| stats::rise(total.within(&it.levels))).fold(0.0, f64::max);
+        let is_notable = harmful > 0.0 && rest.low > 0.0 && DWARFS * DWARFS * rest.mean > harmful;
+        if is_notable && !is_most(gained, rest.mean * total.window.len() as f64) {
+            self.answer.rates.insert(Memory::Host, rest);
+        }
+        let unlisted = total.scaled((rest.mean - unsettled) / total.rate.mean);
+        let is_new = self.answer.doubts.is_empty() && !self.boundaries.timeline.snapshot.is_blind();
+        if unlisted.is_firm() && rest.low > unsettled && unlisted.rate.mean > harmful + unsettled && is_new {
+            self.doubt_growth(unlisted.rate.mean);
+        } else if self.in_use.is_empty() {
+            self.raise_limit(total.detection_limit - known);
+        }
+    }
+
+    fn weigh_files(&mut self) {
+        let cache =
+            self.fit(&self.boundaries.measured(|footprint| footprint.page_cache_bytes), Test::SETTLING);
+        self.answer
+            .findings
+            .extend(cache.is_firm().then(|| self.finding(Verdict::PageCache, Cause::PageCache, cache)));
+        let refaults = stats::rate(&self.boundaries.measured(|footprint| footprint.refault_bytes)).mean;
+        let stalled =
+            stats::rise(&Vec::from_iter(self.boundaries.at().map(|point| point.footprint.stalled_seconds)));
         if refaults >= MIN_GROWTH && stalled >= THRASHING * self.boundaries.seconds() {
-            self.remarks.push(format!(
+            self.answer.remarks.push(format!(
                 "The page cache is thrashing: {} per epoch is read again after its eviction, and {:.0}% of the time is \
                  spent waiting for memory. Give the job more, or read less.",
                 bytes(refaults as i64),
                 100.0 * stalled / self.boundaries.seconds()
             ));
         }
-    }
-
-    /// Files in `/dev/shm` take RAM though nothing maps them. They may be another job's.
-    fn weigh_dev_shm(&mut self) {
-        let used = self.boundaries.measured(|footprint| {
-            footprint.shared_headroom.map_or(0, |room| room.limit_bytes.saturating_sub(room.free_bytes))
-        });
-        let mapped = self.boundaries.live(|pool| pool == Pool::Shared);
-        let rest: Vec<f64> = used.iter().zip(mapped).map(|(used, mapped)| used - mapped).collect();
-        if let Some((growth, _)) = regular(&used).and(regular(&rest)) {
-            self.remarks.push(format!(
+        // Files in `/dev/shm` take RAM though nothing maps them. They may be another job's.
+        let used = self
+            .boundaries
+            .measured(|it| it.shared_headroom.map_or(0, |it| it.limit_bytes.saturating_sub(it.free_bytes)));
+        let unmapped =
+            self.fit_both(&minus(&used, &self.boundaries.live(|pool| pool == Pool::Shared)), &used);
+        if unmapped.is_firm() {
+            self.answer.remarks.push(format!(
                 "/dev/shm gains {} per epoch in files that the job has not mapped. They take RAM until they are removed: \
                  list them, to see whether the job leaves them behind.",
-                bytes(growth.slope.rate as i64)
+                bytes(unmapped.rate.mean as i64)
             ));
         }
     }

@@ -4,17 +4,16 @@ use std::ops::Range;
 
 use tracer_model::{Memory, Pool};
 
-use super::{Judge, Judged};
-use crate::report::{Cause, Verdict};
-use crate::sites::Kind;
+use super::Judge;
+use super::finding::Judged;
+use super::kinds::{Cause, Verdict};
+use crate::constants::{DWARFS, MIN_COPIED, MIN_PEAK, PEAK_SHARE};
+use crate::series::sites::Kind;
+use crate::stats::{self, Trend};
 use crate::timeline::Point;
-use crate::trend::{self, Shape};
 
-const MIN_HEIGHT: f64 = 16.0 * 1024.0 * 1024.0;
-/// Every forked interpreter copies tens of MiB as it gets going.
-const MIN_COPIED: i64 = 64 << 20;
-/// A peak that leaves less than this share of a limit is near it.
-const NEAR: f64 = 0.1;
+/// A height, the number of epochs that reached it, and their points.
+type Peak = (f64, usize, Range<usize>);
 
 fn in_ram(point: &Point) -> u64 {
     point.footprint.host_bytes
@@ -22,26 +21,32 @@ fn in_ram(point: &Point) -> u64 {
 
 impl<'a> Judge<'a> {
     pub(super) fn weigh_peaks(&mut self) {
-        let piles = self.recurring(in_ram, |points| {
-            points.last().and_then(|end| end.epoch.as_ref()).map_or(0, |end| end.piled_bytes)
-        });
-        let peak = piles.map(|piles| (Cause::PileUp, piles)).or_else(|| Some((Cause::Spike, self.spike()?)));
-        if let Some((cause, (height, epochs, points))) = peak {
-            self.list_peak(Verdict::Peak, cause, height, epochs, points);
+        let piled = |points: &[Point]| {
+            points
+                .last()
+                .and_then(|end| end.epoch.as_ref())
+                .map_or([0; 2], |end| [end.piled_bytes, end.device_piled_bytes])
+        };
+        if let Some(pile) = self.recurring(in_ram, |points| piled(points)[0]) {
+            self.list_peak(Cause::PileUp, Pool::AtPeak, pile);
+        } else if let Some(spike) = self.spike() {
+            self.list_peak(Cause::Spike, Pool::AtPeak, spike);
         }
-        self.weigh_device_piles();
+        let on_devices =
+            |point: &Point| point.devices.iter().map(|used| used.live_bytes).fold(0, u64::saturating_add);
+        if let Some(pile) = self.recurring(on_devices, |points| piled(points)[1]) {
+            self.list_peak(Cause::PileUp, Pool::AtDevicePeak, pile);
+        }
         let copies = self.recurring(in_ram, |points| {
             let most = points.iter().map(|point| point.footprint.peak_copied_bytes).max().unwrap_or(0);
             let least = points.iter().filter_map(|point| Some(point.footprint.causes?.copy_on_write)).min();
             most.saturating_sub(least.unwrap_or(most))
         });
-        if let Some((height, epochs, points)) =
-            copies.filter(|_| !self.has(|verdict| verdict == Verdict::CopyOnWrite))
-        {
+        if let Some(copies) = copies.filter(|_| !self.has(|verdict| verdict == Verdict::CopyOnWrite)) {
             let copied = self.groups.iter().filter(|group| group.kind == Kind::Clue(Pool::Copied));
             let mut histories = copied.flat_map(|group| group.histories());
-            if histories.any(|history| history.change(&points).bytes >= MIN_COPIED) {
-                self.list_peak(Verdict::CopyOnWrite, Cause::Copies, height, epochs, points);
+            if histories.any(|history| history.change(&copies.2).bytes as f64 >= MIN_COPIED) {
+                self.list_peak(Cause::Copies, Pool::Copied, copies);
             }
         }
         if !self.has(Verdict::is_harmful) {
@@ -49,38 +54,36 @@ impl<'a> Judge<'a> {
         }
     }
 
-    fn weigh_device_piles(&mut self) {
-        let live =
-            |point: &Point| point.devices.iter().map(|used| used.live_bytes).fold(0, u64::saturating_add);
-        let piled = |points: &[Point]| {
-            points.last().and_then(|end| end.epoch.as_ref()).map_or(0, |end| end.device_piled_bytes)
-        };
-        if let Some((height, epochs, points)) = self.recurring(live, piled) {
-            let whole = self.finding(Verdict::Peak, Cause::PileUp, &[], Shape::Flat);
-            let whole = Judged { points, epochs, height, memory: Memory::Device, ..whole };
-            self.findings.extend(self.by_clue(whole, Pool::AtDevicePeak));
+    fn list_peak(&mut self, cause: Cause, clue: Pool, (bytes, rises, points): Peak) {
+        let verdict = if cause == Cause::Copies { Verdict::CopyOnWrite } else { Verdict::Peak };
+        let memory = if clue == Pool::AtDevicePeak { Memory::Device } else { Memory::Host };
+        let trend = Trend { bytes, rises, ..Trend::default() };
+        self.list_by_clue(Judged { verdict, cause, memory, points, trend, ..Judged::default() }, clue);
+    }
+
+    /// Without the job's own epochs, what a stack gains for long and frees, again and again, is a peak too.
+    pub(super) fn weigh_teeth(&mut self, stacks: &[Judged<'a>]) {
+        let size = self.boundaries.at().map(in_ram).min().unwrap_or(0) as f64;
+        let is_high = |it: &&Judged<'_>| it.trend.tooth >= MIN_PEAK.max(PEAK_SHARE * size);
+        let is_arbitrary = self.boundaries.clock.is_arbitrary() && !self.boundaries.improvised;
+        if let Some(it) =
+            stacks.iter().filter(is_high).max_by_key(|it| it.trend.tooth as u64).filter(|_| is_arbitrary)
+        {
+            let top = it.levels.iter().zip(&self.boundaries.points).max_by_key(|(level, _)| **level as i64);
+            let (points, trend) =
+                (0..top.map_or(0, |it| it.1 + 1), Trend { bytes: it.trend.tooth, ..Trend::default() });
+            self.answer.findings.push(Judged {
+                verdict: Verdict::Peak,
+                cause: Cause::PileUp,
+                trend,
+                points,
+                ..it.clone()
+            });
         }
     }
 
-    fn list_peak(
-        &mut self,
-        verdict: Verdict,
-        cause: Cause,
-        height: f64,
-        epochs: usize,
-        points: Range<usize>,
-    ) {
-        let whole = Judged { points, epochs, height, ..self.finding(verdict, cause, &[], Shape::Flat) };
-        self.findings
-            .extend(self.by_clue(whole, if cause == Cause::Copies { Pool::Copied } else { Pool::AtPeak }));
-    }
-
-    /// The usual height of what reaches a quarter of the job in two epochs or more, with their number and points.
-    fn recurring(
-        &self,
-        size: fn(&Point) -> u64,
-        height: impl Fn(&[Point]) -> u64,
-    ) -> Option<(f64, usize, Range<usize>)> {
+    /// The usual height of what reaches a quarter of the job in two epochs or more.
+    fn recurring(&self, size: fn(&Point) -> u64, height: impl Fn(&[Point]) -> u64) -> Option<Peak> {
         let points = &self.boundaries.timeline.points;
         let heights = self
             .boundaries
@@ -89,15 +92,15 @@ impl<'a> Judge<'a> {
             .map(|epoch| (height(&points[epoch.clone()]) as f64, epoch));
         let is_large = |(height, epoch): &(f64, Range<usize>)| {
             let size = size(&points[epoch.end - 1]).min(size(&points[epoch.start - 1]));
-            *height >= MIN_HEIGHT.max(size as f64 / 4.0)
+            *height >= MIN_PEAK.max(PEAK_SHARE * size as f64)
         };
         let (heights, epochs): (Vec<_>, Vec<_>) = heights.filter(is_large).unzip();
         let [first, .., last] = &epochs[..] else { return None };
-        Some((trend::median(heights), epochs.len(), first.start..last.end))
+        Some((stats::median(heights), epochs.len(), first.start..last.end))
     }
 
     /// The highest spike that came near a limit and was released again.
-    fn spike(&self) -> Option<(f64, usize, Range<usize>)> {
+    fn spike(&self) -> Option<Peak> {
         let points = &self.boundaries.timeline.points[..self.boundaries.span().end];
         let (mut floor, mut best) = (f64::INFINITY, None::<(f64, usize)>);
         // The first point of a range has the peak of the epoch before.
@@ -109,7 +112,7 @@ impl<'a> Judge<'a> {
             let height = peak - floor.max(start);
             let is_near = footprint.headroom.is_some_and(|room| {
                 let left = room.free_bytes as f64 + host - peak;
-                left < NEAR * room.limit_bytes as f64 && height >= left.max(MIN_HEIGHT)
+                DWARFS * left < room.limit_bytes as f64 && height >= left.max(MIN_PEAK)
             });
             if is_near && best.is_none_or(|(highest, _)| height > highest) {
                 best = Some((height, index));
@@ -134,16 +137,15 @@ impl<'a> Judge<'a> {
             let [before, after] =
                 [timeline.stretch(index).start - 1, index].map(|index| &timeline.points[index]);
             let is_arbitrary = after.epoch.as_ref().is_some_and(|epoch| epoch.clock.is_arbitrary());
-            is_arbitrary
-                && after.footprint.host_bytes as f64 > before.footprint.host_bytes as f64 + MIN_HEIGHT
+            is_arbitrary && after.footprint.host_bytes as f64 > before.footprint.host_bytes as f64 + MIN_PEAK
         };
         while points.start > 1 && is_rising(points.start - 1) {
             points.start = timeline.stretch(points.start - 1).start;
         }
         let at_peak = self.groups.iter().filter(|group| group.kind == Kind::Clue(Pool::AtPeak));
         let allocated: f64 = at_peak.map(|group| group.gain(&points)).sum();
-        if allocated >= MIN_HEIGHT.max(NEAR * timeline.points[points.start - 1].footprint.host_bytes as f64) {
-            self.list_peak(Verdict::Peak, Cause::Spike, allocated, 1, points);
+        if allocated >= MIN_PEAK.max(timeline.points[points.start - 1].footprint.host_bytes as f64 / DWARFS) {
+            self.list_peak(Cause::Spike, Pool::AtPeak, (allocated, 1, points));
         }
     }
 }

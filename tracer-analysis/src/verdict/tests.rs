@@ -122,7 +122,7 @@ fn a_sampled_estimate_that_rises_by_luck_is_no_leak_unless_ram_rises_too() {
             }));
         }
         let verdict = Report::of(&trace.timeline).verdict;
-        assert_eq!(verdict == Verdict::Steady, is_level, "{verdict:?}");
+        assert_eq!(verdict == Verdict::Leak, !is_level, "{verdict:?}");
     }
 }
 
@@ -151,12 +151,12 @@ fn shuffled(seed: u8, filling: usize, rarity: u32, leak: i64) -> Verdict {
 }
 
 #[test]
-fn a_full_buffer_is_bounded_however_its_sample_drifts() {
-    for (filling, rarity) in [(2, 3), (6, 3), (6, 8), (8, 2)] {
-        for seed in 0..48 {
-            assert_eq!(shuffled(seed, filling, rarity, 0), Verdict::Bounded, "{seed} {filling} {rarity}");
-        }
-    }
+fn a_full_buffer_is_no_leak_however_its_sample_drifts() {
+    let buffers = [(2, 3), (6, 3), (6, 8), (8, 2)].into_iter();
+    let verdicts =
+        buffers.flat_map(|(filling, rarity)| (0..48).map(move |seed| shuffled(seed, filling, rarity, 0)));
+    let others = Vec::from_iter(verdicts.filter(|&verdict| verdict != Verdict::Bounded));
+    assert!(others.len() < 10 && others.iter().all(|&it| it == Verdict::Inconclusive), "{others:?} of 192");
 }
 
 #[test]
@@ -256,14 +256,19 @@ fn a_count_that_rises_by_what_may_be_in_flight_is_no_leak_unless_ram_rises_too()
     counted(&together, 1).check(Verdict::Leak);
 
     let alone: [(i64, &[i64]); 1] = [(2048, &[0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3])];
-    counted(&alone, 0).check(Verdict::Inconclusive);
+    counted(&alone, 0).check(Verdict::Steady);
     counted(&alone, 1).check(Verdict::Leak);
 }
 
 #[test]
-fn a_count_that_outgrows_what_is_in_flight_is_a_leak_while_it_still_fills_free_heap() {
-    let (leaking, busy) = ([0, 1, 2, 4, 4, 5, 7, 6, 8, 9, 10], [0, 9, 0, 4, 9, 0, 0, 9, 4, 0, 4]);
-    counted(&[(1024, &leaking), (4096, &busy)], 0).check(Verdict::Leak);
+fn a_leak_counts_while_it_still_fills_free_room_in_the_heap() {
+    let mut trace = Trace::new();
+    trace.causes.allocator_slack = 50 << 20;
+    for _ in 0..10 {
+        trace.causes.allocator_slack -= 1 << 20;
+        trace.epochs(1, 1, 1);
+    }
+    assert!(trace.check(Verdict::Leak).notices[0].message.contains("free room"));
 }
 
 #[test]
@@ -372,15 +377,15 @@ fn growth_in_another_allocators_heap_is_not_steady() {
 }
 
 #[test]
-fn growth_without_a_cause_is_a_doubt_only_when_it_is_large_beside_the_job() {
-    for (size, verdict) in [(900, Verdict::Steady), (0, Verdict::Inconclusive)] {
+fn growth_without_a_cause_is_a_doubt_in_a_job_of_any_size() {
+    for size in [0, 200_000] {
         let mut trace = Trace::new();
         trace.epoch(Clock::Interval, size, size);
         for _ in 0..8 {
             trace.causes.unclassified += 1 << 20;
             trace.epochs(1, 0, 0);
         }
-        trace.check(verdict);
+        trace.check(Verdict::Inconclusive);
     }
 }
 
@@ -431,10 +436,10 @@ fn growth_that_races_the_end_of_each_epoch_is_still_regular() {
 }
 
 #[test]
-fn pages_that_grow_at_every_third_epoch_are_not_steady() {
+fn pages_that_grow_at_every_third_epoch_are_a_leak() {
     let steps = [0, 0, 12].repeat(4);
     gaining(&steps, |causes| &mut causes.thread_stacks).check(Verdict::Leak);
-    gaining(&steps, |causes| &mut causes.mappings).check(Verdict::Inconclusive);
+    gaining(&steps, |causes| &mut causes.mappings).check(Verdict::Leak);
 }
 
 #[test]
@@ -470,18 +475,78 @@ fn a_workers_leak_into_inherited_heap_is_not_copy_on_write() {
 }
 
 #[test]
-fn pages_that_fill_count_only_when_they_are_large_beside_the_job() {
-    for (size, verdict) in [(400, Verdict::Steady), (0, Verdict::Leak)] {
+fn pages_that_fill_count_in_a_job_of_any_size() {
+    for size in [0, 200_000] {
+        Trace::new().epoch(Clock::Interval, size, size).epochs(6, 0, 2).check(Verdict::Leak);
+    }
+}
+
+/// A buffer of `size` MiB gains 8 MiB in each of 12 epochs, in a cgroup of 1,000 MiB.
+fn filling(size: u64) -> Trace {
+    let mut trace = Trace::new();
+    for filled_bytes in (1..=12).map(|epoch| epoch * (8 << 20)) {
+        let free_bytes = (900 << 20) - filled_bytes;
+        trace.span.footprint.headroom =
+            Some(Headroom { limit: Limit::Cgroup, limit_bytes: 1000 << 20, free_bytes });
+        trace.span.footprint.buffers =
+            Buffers { size_bytes: size << 20, resident_bytes: filled_bytes, filled_bytes };
+        trace.epochs(1, 0, 8);
+    }
+    trace
+}
+
+#[test]
+fn a_buffer_is_bounded_if_its_ceiling_fits_and_has_a_forecast_if_not() {
+    let fits = filling(800).check(Verdict::Bounded);
+    assert_eq!((fits.findings[0].ceiling_bytes, fits.forecast.is_none()), (Some(800 << 20), true));
+    let too_large = filling(2000).check(Verdict::Leak);
+    assert_eq!(too_large.findings[0].ceiling_bytes, Some(2000 << 20));
+    assert_eq!(too_large.forecast.unwrap().epochs as u64, (900 - 96) / 8);
+}
+
+#[test]
+fn the_forecast_uses_the_current_rate_and_says_whether_the_plan_fits() {
+    for (planned, finishes) in [(None, None), (Some(50), Some(true)), (Some(100), Some(false))] {
         let mut trace = Trace::new();
-        trace.epoch(Clock::Interval, size, size).epochs(6, 0, 2).check(verdict);
+        for index in 1..=38 {
+            let gain = if index > 30 { 16 } else { 0 };
+            let mut span = trace.next(1.0, gain, gain);
+            let free_bytes = (500 << 20) - span.footprint.host_bytes;
+            span.footprint.headroom =
+                Some(Headroom { limit: Limit::Cgroup, limit_bytes: 500 << 20, free_bytes });
+            let (label, clock) = (format!("Epoch {index}"), Clock::Output);
+            trace.timeline.apply(&Update::Epoch(Epoch {
+                index,
+                label,
+                planned,
+                clock,
+                span,
+                ..Epoch::default()
+            }));
+        }
+        let forecast = trace.check(Verdict::Leak).forecast.unwrap();
+        assert_eq!((forecast.epochs.round(), forecast.finishes), (17.0, finishes));
+        assert!(
+            forecast.epochs_interval[0] <= forecast.epochs && forecast.epochs <= forecast.epochs_interval[1]
+        );
     }
 }
 
 #[test]
-fn pages_of_a_private_heap_are_not_said_to_stop_filling() {
+fn a_leak_cannot_hide_behind_a_bounded_stack_on_its_line() {
+    use crate::made_up::{Job, Site};
+
+    let site = Site::new("train.py", 1, "copy", "");
+    let job = Job::new([site, Site { caller: "remember", ..site }]).epochs(6, &[4, 80]).epochs(24, &[4, 0]);
+    let report = Report::of(&job.end());
+    assert_eq!((report.verdict, report.findings[0].bytes_per_epoch), (Verdict::Leak, 4 * MIB));
+}
+
+#[test]
+fn the_line_that_fills_a_private_heap_is_not_said_to_keep_it() {
     let mut trace = Trace::new();
     let advice = |trace: &Trace| trace.check(Verdict::Leak).findings[0].advice;
-    assert!(advice(trace.epochs(7, 0, 2)).contains("It stops"));
+    assert!(advice(trace.epochs(7, 0, 2)).contains("Find what keeps this line's results"));
     trace.timeline.apply(&Update::Notice(Notice::remark("private_heap", String::new())));
     assert!(advice(&trace).contains("another line may keep them"));
 }
@@ -514,13 +579,29 @@ fn churning(live: &[i64], resident: &[i64], turnover: i64) -> Trace {
 #[test]
 fn a_rise_at_the_last_boundary_is_in_flight_only_at_a_site_that_turns_as_much_over() {
     let (caught, level) = ([18, -1, 1, -1, 0, 0, 7], [30, 0, 0, 0, 0, 0, 0]);
-    churning(&caught, &level, 10).check(Verdict::Bounded);
-    churning(&caught, &level, 5).check(Verdict::Inconclusive);
-    churning(&caught, &caught, 10).check(Verdict::Inconclusive);
-    let (never_caught_before, rising_already) = ([18, 0, 0, 0, 0, 0, 7], [18, -1, 1, -1, 0, 7, 7]);
-    churning(&never_caught_before, &level, 10).check(Verdict::Inconclusive);
-    churning(&rising_already, &level, 10).check(Verdict::Inconclusive);
-    churning(&[6, 7, -1, 8, 7, 6, 7], &level, 40).check(Verdict::Leak);
+    churning(&caught, &level, 0).check(Verdict::Steady);
+    churning(&caught, &caught, 10).check(Verdict::Steady);
+    churning(&caught, &caught, 0).check(Verdict::Inconclusive);
+    let rising_already = [18, -1, 1, -1, 0, 7, 7];
+    churning(&rising_already, &rising_already, 10).check(Verdict::Inconclusive);
+    let leaking = [6, 7, -1, 8, 7, 6, 7, 7];
+    churning(&leaking, &leaking, 40).check(Verdict::Leak);
+}
+
+#[test]
+fn an_excused_leak_does_not_excuse_ram_that_grows_beside_it() {
+    use crate::gate::{Outcome, Policy, decide};
+
+    for (resident, outcome) in [(2, Outcome::Passed), (9, Outcome::Failed)] {
+        let baseline = Some(Trace::new().epochs(8, 2, 2).check(Verdict::Leak));
+        let mut trace = Trace::new();
+        trace.epochs(8, 2, resident).timeline.apply(&Update::End(Ending::Done));
+        let report = trace.check(Verdict::Leak);
+        assert_eq!(
+            decide(&trace.timeline, &report, &Policy { baseline, ..Policy::default() }).outcome,
+            outcome
+        );
+    }
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn read(args: &ReportArgs, stream: &mut String) -> Result<(Report, Vec<Sheet>)> 
         let mut timeline = replay(path, |update, timeline| {
             if args.format == ReportFormat::Jsonl {
                 let node = has_nodes.then_some(timeline.snapshot().host.as_str());
-                *stream += &jsonl::lines(update, suspects.look(timeline).as_ref(), timeline, path, node);
+                *stream += &jsonl::lines(update, &suspects.look(timeline), timeline, path, node);
             }
         })?;
         if let Some(epochs) = args.epochs.clone() {

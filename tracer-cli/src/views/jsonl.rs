@@ -11,16 +11,18 @@ use tracer_model::{Delta, Member, Outcome, Search, SizeClass, Update};
 
 use super::gate::Checked;
 
-/// The lines for an update that `timeline` has taken in, and for the suspect that came of it.
+/// The lines for an update that `timeline` has taken in, and for the news of suspects that came of it.
 pub(crate) fn lines(
     update: &Update,
-    suspect: Option<&Suspect>,
+    suspects: &[Suspect],
     timeline: &Timeline,
     recording: &Path,
     node: Option<&str>,
 ) -> String {
-    let suspect = suspect.map(|suspect| typed(&Line::Suspect(suspect)));
-    line(update, timeline, recording).into_iter().chain(suspect).map(|line| on_node(line, node)).collect()
+    let suspects = suspects
+        .iter()
+        .map(|it| typed(&if it.is_withdrawn { Line::Withdrawn(it) } else { Line::Suspect(it) }));
+    line(update, timeline, recording).into_iter().chain(suspects).map(|line| on_node(line, node)).collect()
 }
 
 fn line(update: &Update, timeline: &Timeline, recording: &Path) -> Option<String> {
@@ -66,6 +68,7 @@ pub(crate) enum Line<'a> {
     Process(&'a Member),
     Killed(&'a Member),
     Suspect(&'a Suspect),
+    Withdrawn(&'a Suspect),
     Report(&'a Report),
     #[serde(rename = "report")]
     Checked(&'a Checked<'a>),

@@ -145,8 +145,10 @@ impl Live {
     }
 
     pub(crate) fn suspect(&self, suspect: &Suspect) {
-        if self.per_epoch {
-            let (site, rate) = (frames::describe(&suspect.site), bytes(suspect.bytes_per_hour));
+        let (site, rate) = (frames::describe(&suspect.site), bytes(suspect.bytes_per_hour));
+        if self.per_epoch && suspect.is_withdrawn {
+            self.warn(format_args!("no longer a suspect: {site} has stopped growing"));
+        } else if self.per_epoch {
             self.warn(format_args!(
                 "suspect: {site} is gaining {rate} of {} per hour",
                 memory_name(suspect.memory)

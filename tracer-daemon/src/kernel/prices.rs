@@ -3,7 +3,7 @@
 use std::arch::naked_asm;
 use std::sync::Arc;
 
-use tracer_analysis::trend::median;
+use tracer_analysis::stats::median;
 use tracer_common::event::{Call, Cost};
 
 use super::support;

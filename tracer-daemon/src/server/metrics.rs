@@ -76,12 +76,18 @@ fn samples(report: &Report) -> Vec<Sample> {
         samples.push(("growth_bytes_per_second", labels.clone(), 0.0));
         samples.extend(forecast.as_ref().map(|forecast| ("time_to_oom_seconds", labels, forecast.seconds)));
     }
+    for (memory, &rate) in &report.bytes_per_epoch {
+        samples.push((
+            "growth_bytes_per_second",
+            vec![("memory", memory.name().into())],
+            rate as f64 / report.pace.seconds,
+        ));
+    }
     let growing =
         report.findings.iter().filter(|finding| finding.verdict.is_harmful() && finding.bytes_per_hour > 0);
     for (rank, finding) in growing.enumerate() {
         let (mut labels, rate) =
             (vec![("memory", finding.memory.name().into())], finding.bytes_per_hour as f64 / 3600.0);
-        samples.push(("growth_bytes_per_second", labels.clone(), rate));
         labels.push(("site", site(finding)));
         samples.extend((rank < MAX_SITES).then_some(("site_growth_bytes_per_second", labels, rate)));
     }

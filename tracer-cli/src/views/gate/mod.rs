@@ -47,7 +47,7 @@ impl Checked<'_> {
         match (self.gate.outcome, count(Status::fails), count(|_| true)) {
             (Outcome::Passed, _, 0) => {
                 let least = amount(self.report, self.report.detection_limit.unwrap_or(0));
-                ("PASSED", format!("no harmful growth of {least} per {} or more", unit(self.report)))
+                ("PASSED", format!("no leak of {least} per {} or more", unit(self.report)))
             }
             (Outcome::Passed, _, excused) => ("PASSED", format!("{} accepted", plural(excused, "finding"))),
             (Outcome::Failed, 0, _) => ("FAILED", "memory went beyond its limit".into()),

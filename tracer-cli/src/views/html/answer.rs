@@ -44,9 +44,9 @@ fn figures(report: &Report) -> Vec<(String, String)> {
     let host = report.epochs.last().filter(|_| report.nodes.is_empty());
     figures.extend(host.map(|last| (bytes(last.host_bytes as i64), "of RAM at the end".into())));
     figures.extend(host.map(|_| (bytes(report.job.peak_bytes as i64), "at the peak".into())));
-    if report.verdict.is_harmful() && report.breakdown.growth > 0 && report.findings[0].bytes_per_epoch > 0 {
+    if report.verdict.is_harmful() && report.harmful_growth(false) > 0 {
         figures.push((
-            amount(report, report.breakdown.growth),
+            amount(report, report.harmful_growth(false)),
             format!("more RAM per {}, from all causes", unit(report)),
         ));
     }

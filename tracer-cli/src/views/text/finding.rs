@@ -37,13 +37,16 @@ pub(in crate::views) fn summary(report: &Report, finding: &Finding) -> String {
         (Verdict::Bounded, Some(rest), _) => {
             vec![format!("{size}{kind}, bounded: flat for the last {}", epochs(report, rest))]
         }
+        (Verdict::Bounded, _, None) => vec![format!("{size}{kind} so far")],
         (Verdict::Inconclusive, ..) => vec![format!("{size}{kind} so far"), share],
         (_, _, Some(interval)) => growth(report, finding, &kind, interval, share),
         _ if finding.cause == Cause::Spike => vec![format!("{size} at the top of the spike")],
         _ if report.clock.is_arbitrary() => vec![format!("{size}{kind} at an epoch's peak")],
         _ => vec![format!("{size}{kind} at the peak"), share],
     };
-    facts.extend(finding.slowing.then(|| "and slowing".into()));
+    facts.extend(finding.ceiling_bytes.map(|size| format!("up to a ceiling of {}", bytes(size as i64))));
+    facts.extend(finding.slowing.then(|| "slower than before".into()));
+    facts.extend(finding.released.then(|| "until its run ended".into()));
     if !finding.devices.is_empty() {
         let indices: Vec<_> = finding.devices.iter().map(u32::to_string).collect();
         facts.push(format!("on GPU {}", indices.join(" and ")));

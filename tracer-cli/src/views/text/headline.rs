@@ -1,5 +1,7 @@
 //! The first lines of the answer: the verdict, and what becomes of the job.
 
+use std::collections::BTreeMap;
+
 use tracer_analysis::report::{Cause, Finding, Forecast, Report, Verdict};
 use tracer_model::Memory;
 use tracer_model::units::{bytes, count, duration, plural};
@@ -24,39 +26,61 @@ fn alike(report: &Report) -> impl Iterator<Item = &Finding> {
     report.findings.iter().filter(|finding| finding.verdict == report.verdict)
 }
 
-/// The sum of the findings that share the verdict, for each kind of memory.
-fn total(report: &Report, measure: fn(&Finding) -> i64, show: impl Fn(i64) -> String) -> String {
-    let sum = |memory| {
-        let sum =
-            alike(report).filter(|finding| finding.memory == memory).map(measure).reduce(i64::saturating_add);
-        sum.map(|sum| format!("{} of {}", show(sum), memory_name(memory)))
-    };
-    [Memory::Host, Memory::Shared, Memory::Pinned, Memory::Device]
-        .into_iter()
-        .filter_map(sum)
-        .collect::<Vec<_>>()
+/// `4.0 MiB of RAM and 2.0 MiB of GPU memory`.
+fn by_memory(amounts: impl Iterator<Item = (Memory, String)>) -> String {
+    Vec::from_iter(amounts.map(|(memory, amount)| format!("{amount} of {}", memory_name(memory))))
         .join(" and ")
 }
 
 pub(in crate::views) fn verdict(report: &Report) -> String {
     let (job, unit) = (job(report), unit(report));
-    let rate = total(report, |finding| finding.bytes_per_epoch, |sum| amount(report, sum));
-    let size = total(report, |finding| finding.bytes, bytes);
+    let rate =
+        by_memory(report.bytes_per_epoch.iter().map(|(&memory, &rate)| (memory, amount(report, rate))));
+    let mut sizes = BTreeMap::<Memory, i64>::new();
+    for finding in alike(report) {
+        let size = sizes.entry(finding.memory).or_default();
+        *size = size.saturating_add(finding.bytes);
+    }
+    let size = by_memory(sizes.into_iter().map(|(memory, size)| (memory, bytes(size))));
+    let is_mixed = report
+        .findings
+        .iter()
+        .any(|it| it.verdict.is_harmful() && it.bytes_per_epoch > 0 && it.verdict != report.verdict);
+    let ceiling = alike(report)
+        .next()
+        .filter(|it| it.bytes_per_epoch > 0)
+        .and_then(|it| it.ceiling_bytes)
+        .map(|size| bytes(size as i64));
     let first = alike(report).next();
     match report.verdict {
         Verdict::Leak if alike(report).all(|finding| finding.cause == Cause::Filling) => {
             format!("LEAK  {job} gains {rate} per {unit}, as it fills memory that it allocated earlier")
         }
+        Verdict::Leak if is_mixed => {
+            format!("LEAK  {job} gains {rate} per {unit}, most of all through leaks")
+        }
+        Verdict::Leak if alike(report).all(|finding| finding.released) => {
+            format!("LEAK  {job} leaks {rate} per {unit}, and frees that only when a run ends")
+        }
         Verdict::Leak => format!("LEAK  {job} leaks {rate} per {unit}"),
         Verdict::Peak if first.is_some_and(|finding| finding.cause == Cause::Spike) => {
             format!("PEAK  {job} took {size} in one spike, at its limit")
+        }
+        Verdict::Peak if report.clock.is_arbitrary() => {
+            format!("PEAK  {job} piles up {size} again and again, and releases it each time")
         }
         Verdict::Peak => format!("PEAK  {job} piles up {size} within an epoch, then releases it"),
         Verdict::CopyOnWrite if first.is_some_and(|finding| finding.bytes_per_epoch == 0) => {
             format!("COPY-ON-WRITE  {job} copies {size} into forked processes within an epoch")
         }
+        Verdict::CopyOnWrite if is_mixed => {
+            format!("COPY-ON-WRITE  {job} gains {rate} per {unit}, most of all through copies")
+        }
         Verdict::CopyOnWrite => {
             format!("COPY-ON-WRITE  {job} copies {rate} per {unit} into forked processes")
+        }
+        Verdict::Fragmentation if is_mixed => {
+            format!("FRAGMENTATION  {job} gains {rate} per {unit}, most of all as free room")
         }
         Verdict::Fragmentation if alike(report).all(|finding| finding.cause == Cause::Cache) => {
             format!("FRAGMENTATION  {job} loses {rate} per {unit} to its framework's cache")
@@ -68,7 +92,12 @@ pub(in crate::views) fn verdict(report: &Report) -> String {
             let cache = amount(report, first.map_or(0, |finding| finding.bytes_per_epoch));
             format!("PAGE CACHE  {job} is not leaking; only buff/cache grows, by {cache} per {unit}")
         }
-        Verdict::Bounded => format!("BOUNDED  {job} gained {size}, then stopped growing"),
+        Verdict::Bounded => match ceiling {
+            Some(ceiling) => {
+                format!("BOUNDED  {job} is filling {ceiling} that it allocated once, and that fits")
+            }
+            None => format!("BOUNDED  {job} gained {size}, then stopped growing"),
+        },
         Verdict::Steady => {
             let limit = amount(report, report.detection_limit.unwrap_or(0));
             format!("STEADY  {job} has no leak of {limit} per {unit} or more")
@@ -104,9 +133,16 @@ fn forecast(report: &Report, forecast: &Forecast) -> String {
     let limit =
         forecast.device.map_or(limit.clone(), |index| limit.replace("the GPU", &format!("GPU {index}")));
     let limit = forecast.node.as_ref().map_or(limit.clone(), |node| format!("{limit} on {node}"));
-    let when = match report.clock.is_arbitrary() {
-        true => time,
-        false => format!("{} ({time})", epochs(report, forecast.epochs as usize)),
+    let [earliest, latest] = forecast.epochs_interval.map(|end| match report.clock.is_arbitrary() {
+        true => duration(end * report.pace.seconds),
+        false => count(end as u64),
+    });
+    let range = if earliest == latest { String::new() } else { format!("{earliest} to {latest}") };
+    let when = match (report.clock.is_arbitrary(), range.is_empty()) {
+        (true, true) => time,
+        (true, false) => format!("{time} ({range})"),
+        (false, true) => format!("{} ({time})", epochs(report, forecast.epochs as usize)),
+        (false, false) => format!("{} ({range}), or {time}", epochs(report, forecast.epochs as usize)),
     };
     let step = match (forecast.at_step.filter(|_| report.clock.is_arbitrary()), forecast.last_step) {
         (Some(step), Some(last)) if step > last => {
@@ -116,11 +152,24 @@ fn forecast(report: &Report, forecast: &Forecast) -> String {
         (Some(step), None) => format!(", at step {}", count(step)),
         (None, _) => String::new(),
     };
-    let levels_off = |finding: &Finding| matches!(finding.cause, Cause::Filling | Cause::Copies);
-    let subject = if report.findings.first().is_some_and(levels_off) {
+    let levels_off =
+        |it: &Finding| it.cause == Cause::Copies || it.cause == Cause::Filling && it.ceiling_bytes.is_none();
+    let subject = if report.verdict == Verdict::Inconclusive {
+        "If that goes on, it"
+    } else if report.findings.first().is_some_and(levels_off) {
         "Unless this levels off first, it"
     } else {
         "It"
     };
-    format!("{subject} will have used {limit} in about {when}{step}.")
+    let plan = forecast.epochs_to_run.map(|to_run| to_run.ceil() as u64).filter(|&to_run| to_run > 0).map(
+        |to_run| {
+            let outcome = match forecast.finishes {
+                Some(true) => "it should finish in time",
+                Some(false) => "it will not finish at this rate",
+                None => "it may not finish",
+            };
+            format!(" Its log plans {}, so {outcome}.", plural(to_run, "more epoch"))
+        },
+    );
+    format!("{subject} will have used {limit} in about {when}{step}.{}", plan.unwrap_or_default())
 }

@@ -6,6 +6,7 @@ pub(super) mod headline;
 pub(crate) mod words;
 
 use tracer_analysis::report::{Report, Verdict};
+use tracer_model::cause_names::{MAPPED_FILES, PAGE_CACHE};
 use tracer_model::units::{bytes, count, duration, plural};
 use tracer_model::{Clock, Ending, Memory, Overhead};
 
@@ -68,24 +69,41 @@ pub(super) fn lines(report: &Report, whole: bool, width: usize) -> Vec<String> {
     lines
 }
 
-/// The job's growth by cause, where it grows.
+/// The job's growth by cause, where it grows. What is harmless is given apart, so that the total is the headline's.
 fn breakdown(report: &Report) -> Option<String> {
-    let growth = report.breakdown.growth;
-    report
-        .findings
-        .iter()
-        .find(|finding| finding.bytes_per_epoch > 0 && finding.memory != Memory::Device)
-        .filter(|_| growth > 0)?;
-    let mut causes = report.breakdown.causes().to_vec();
-    causes.retain(|(_, rate)| rate.saturating_abs() > growth / 50);
+    let growing =
+        || report.findings.iter().filter(|it| it.bytes_per_epoch > 0 && it.memory != Memory::Device);
+    let (whole, harmful) = (&report.breakdown, report.harmful_growth(false));
+    let in_files = if harmful > 0 { whole.mapped_files.saturating_add(whole.page_cache) } else { 0 };
+    let growth =
+        growing().next().map(|_| whole.growth.saturating_sub(in_files)).filter(|&growth| growth > 0)?;
+    let is_notable = |rate: i64| rate.saturating_abs() > growth / 50;
+    let mut causes = whole.causes().to_vec();
+    causes.retain(|&(name, rate)| {
+        is_notable(rate) && (harmful == 0 || ![MAPPED_FILES, PAGE_CACHE].contains(&name))
+    });
     causes.sort_by_key(|&(_, rate)| std::cmp::Reverse(rate));
-    let mut causes: Vec<_> =
-        causes.into_iter().map(|(name, rate)| format!("{} {name}", amount(report, rate))).collect();
-    causes.push(match report.breakdown.unexplained {
-        rest if rest.saturating_abs() > growth / 50 => format!("{} unexplained", amount(report, rest)),
+    let mut causes =
+        Vec::from_iter(causes.into_iter().map(|(name, rate)| format!("{} {name}", amount(report, rate))));
+    causes.push(match whole.unexplained {
+        rest if is_notable(rest) => format!("{} unexplained", amount(report, rest)),
         _ => "under 2% unexplained".into(),
     });
-    Some(format!("In all it gains {} per {}: {}.", amount(report, growth), unit(report), causes.join(", ")))
+    let mut sentence =
+        format!("In all it gains {} per {}: {}.", amount(report, growth), unit(report), causes.join(", "));
+    if harmful > 0 && is_notable(growth.saturating_sub(harmful)) {
+        sentence += &format!(
+            " Of that, {} goes into a buffer that fits.",
+            amount(report, growth.saturating_sub(harmful))
+        );
+    }
+    if is_notable(in_files.max(0)) {
+        sentence += &format!(
+            " It also gains {} of file pages, which the kernel can take back.",
+            amount(report, in_files)
+        );
+    }
+    Some(sentence)
 }
 
 fn overhead(cost: Overhead) -> String {

@@ -3,13 +3,11 @@
 use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};
 
-use tracer_model::{Amount, Clock, DeviceUse, Ending, Footprint, Gpu, Pool};
+use tracer_model::{Amount, Causes, Clock, DeviceUse, Ending, Footprint, Gpu, Pool};
 
+use crate::constants::{DWARFS, EXCEEDS, MIN_EPOCHS, MIN_GROWTH, SHUTDOWN_SECONDS};
+use crate::stats::median;
 use crate::timeline::{History, Point, Timeline};
-use crate::trend::MIN_EPOCHS;
-
-/// A job frees its memory as it exits. On a clock of intervals that would read as a release.
-const EXIT_SECONDS: f64 = 5.0;
 
 /// The points of a timeline that bound the epochs to judge.
 pub(crate) struct Boundaries<'a> {
@@ -38,18 +36,15 @@ impl<'a> Boundaries<'a> {
         }
         let end = timeline.judged_points();
         let improvised = Self::improvised(timeline, timeline.first_judged..end);
-        let mut runs = Self::runs(timeline, end);
-        let is_sound = |run: &Self| run.epochs() >= MIN_EPOCHS && !run.is_stale(end);
+        let mut stretches = Self::by_clock(timeline, end);
+        let is_sound = |stretch: &Self| stretch.epochs() >= MIN_EPOCHS && !stretch.is_stale(end);
         let least = if timeline.kills.is_empty() { 2 * MIN_EPOCHS } else { MIN_EPOCHS };
-        let mut chosen = match runs.iter().rposition(is_sound) {
-            Some(sound) => runs.swap_remove(sound),
-            None => runs.pop().filter(|_| improvised.epochs() < least).unwrap_or(improvised),
+        let mut chosen = match stretches.iter().rposition(is_sound) {
+            Some(sound) => stretches.swap_remove(sound),
+            None => stretches.pop().filter(|_| improvised.epochs() < least).unwrap_or(improvised),
         };
-        if chosen.clock.is_arbitrary()
-            && timeline.ending == Some(Ending::JobEnded)
-            && timeline.kills.is_empty()
-        {
-            chosen.drop_exit();
+        if chosen.clock.is_arbitrary() {
+            chosen.trim();
         }
         chosen
     }
@@ -90,6 +85,11 @@ impl<'a> Boundaries<'a> {
         self.at().map(|point| figure(&point.footprint) as f64).collect()
     }
 
+    /// A figure of the job's pages at each boundary, or NaN where they were not walked.
+    pub(crate) fn walked(&self, figure: impl Fn(&Causes) -> u64) -> Vec<f64> {
+        self.at().map(|point| point.footprint.causes.map_or(f64::NAN, |it| figure(&it) as f64)).collect()
+    }
+
     /// The GPUs that the job has used at any boundary.
     pub(crate) fn devices(&self) -> BTreeSet<Gpu> {
         self.at().flat_map(|point| &point.devices).map(|used| used.device).collect()
@@ -126,20 +126,39 @@ impl<'a> Boundaries<'a> {
         self.points.windows(2).map(peak).collect()
     }
 
-    /// Each run of whole epochs on one clock.
-    fn runs(timeline: &'a Timeline, end: usize) -> Vec<Self> {
-        let mut runs = Vec::<Self>::new();
+    /// How far the job's memory usually rises within an epoch, above its level at the end, between two boundaries.
+    pub(crate) fn peak_excess(&self, window: &Range<usize>) -> f64 {
+        let ends = self.at().skip(1).map(|point| point.footprint.host_bytes as f64);
+        let excesses = self.peaks().into_iter().zip(ends).map(|(peak, end)| (peak - end).max(0.0));
+        median(excesses.take(window.end).skip(window.start).collect())
+    }
+
+    /// The first and last boundary of each run, such as a fold or a trial, if there are several. A run starts
+    /// where the job counts its epochs from the beginning again.
+    pub(crate) fn runs(&self) -> Vec<Range<usize>> {
+        let numbers = Vec::from_iter(self.at().map(|point| point.epoch.as_ref()?.number()));
+        let restarts = |&at: &usize| {
+            numbers[at].zip(numbers[at + 1]).is_some_and(|(last, next)| next < last && next <= 1)
+        };
+        let starts =
+            Vec::from_iter([0].into_iter().chain((1..self.epochs()).filter(restarts)).chain([self.epochs()]));
+        starts.array_windows().map(|&[start, end]| start..end).filter(|_| starts.len() > 2).collect()
+    }
+
+    /// Each stretch of whole epochs on one clock.
+    fn by_clock(timeline: &'a Timeline, end: usize) -> Vec<Self> {
+        let mut stretches = Vec::<Self>::new();
         let judged = timeline.points[..end].iter().enumerate().skip(timeline.first_judged);
         let mut boundaries = judged.filter(|(_, point)| point.is_boundary);
         let mut previous = boundaries.next().map_or(0, |(index, _)| index);
         for (index, point) in boundaries {
-            match (&point.epoch, runs.last_mut()) {
-                (Some(epoch), Some(run))
-                    if run.clock == epoch.clock && run.points.last() == Some(&previous) =>
+            match (&point.epoch, stretches.last_mut()) {
+                (Some(epoch), Some(last))
+                    if last.clock == epoch.clock && last.points.last() == Some(&previous) =>
                 {
-                    run.points.push(index);
+                    last.points.push(index);
                 }
-                (Some(epoch), _) => runs.push(Self {
+                (Some(epoch), _) => stretches.push(Self {
                     timeline,
                     points: vec![previous, index],
                     clock: epoch.clock,
@@ -149,14 +168,18 @@ impl<'a> Boundaries<'a> {
             }
             previous = index;
         }
-        runs
+        stretches
     }
 
     /// Whether the trace went on for so long after these epochs that they no longer speak for it.
     fn is_stale(&self, end: usize) -> bool {
         let since = self.timeline.points[end - 1].seconds - self.timeline.points[self.span().end - 1].seconds;
         since
-            > if self.clock.is_arbitrary() { self.seconds() / 2.0 } else { (2.0 * self.seconds()).max(30.0) }
+            > if self.clock.is_arbitrary() {
+                self.seconds() / EXCEEDS
+            } else {
+                (EXCEEDS * self.seconds()).max(SHUTDOWN_SECONDS)
+            }
     }
 
     /// Ticks get sparser as an epoch wears on, so the widest gap sets the interval.
@@ -172,12 +195,17 @@ impl<'a> Boundaries<'a> {
         Self { timeline, points, clock: Clock::Interval, improvised: true }
     }
 
-    fn drop_exit(&mut self) {
-        let live = self.live(|pool| !pool.is_clue());
-        let end = self.timeline.points.last().map_or(0.0, |point| point.seconds);
-        let exiting = |index: usize| self.timeline.points[self.points[index]].seconds > end - EXIT_SECONDS;
-        let fall = (1..live.len()).find(|&index| exiting(index) && live[index] < 0.75 * live[index - 1]);
-        self.points.truncate(fall.unwrap_or(live.len()));
+    /// Leaves out the first intervals while they import modules, and the last while the job frees its memory to exit.
+    /// A job's own epochs lie between the two.
+    fn trim(&mut self) {
+        let (timeline, live) = (self.timeline, self.live(Pool::is_in_ram));
+        let exit = live.array_windows().rev().position(|[from, to]| from - to < MIN_GROWTH);
+        self.points
+            .truncate(live.len() - exit.filter(|_| timeline.ending == Some(Ending::JobEnded)).unwrap_or(0));
+        let imports = timeline.histories().filter(|(key, _)| key.1.is_in_ram() && timeline.is_import(key.0));
+        let levels = self.levels(imports.map(|(_, history)| history), Amount::growth);
+        let start_up = levels.array_windows().position(|[from, to]| DWARFS * (to - from) < MIN_GROWTH);
+        self.points.drain(..start_up.unwrap_or(0));
     }
 
     /// The growth of some pools at each boundary, counted from the start of the trace.

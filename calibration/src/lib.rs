@@ -1,0 +1,12 @@
+//! Measures leakline's judgement without a kernel, a clock or root.
+//!
+//! [`replays`] are recordings of real jobs with known answers. [`jobs`] generates traces whose truth is known, with
+//! [`noise`] taken from those recordings, and [`score`] counts how often the judgement gets them wrong.
+
+#![forbid(unsafe_code)]
+
+pub mod jobs;
+pub mod noise;
+pub mod replays;
+pub mod score;
+pub mod trace;

@@ -1,0 +1,89 @@
+//! The noise of real healthy jobs, taken from their replays.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use rand::seq::IndexedRandom;
+use rand::{Rng, RngExt};
+use tracer_model::Update;
+
+use crate::replays;
+
+/// A repaired twin's name has this in it.
+const TWIN: &str = "-fixed-";
+/// A twin's first epochs are its warm-up, which the generator adds by itself.
+const WARM_UP: usize = 2;
+/// Neighbouring levels are drawn together, so that the noise keeps its correlation.
+const BLOCK: usize = 4;
+/// A stack that moves by less is not noisy.
+const LEAST_SWING: f64 = 256.0 * 1024.0;
+
+/// Real series, each as its height above its own lowest level.
+#[derive(Default)]
+pub struct Noise {
+    /// What one stack had live at each epoch's end.
+    stacks: Vec<Vec<f64>>,
+    /// At each walk of one job: its RAM in use beyond its ledger, and its heap's holes.
+    pages: Vec<[Vec<f64>; 2]>,
+}
+
+fn above_lowest(levels: &[f64]) -> Vec<f64> {
+    let lowest = levels.iter().copied().fold(f64::MAX, f64::min);
+    levels.iter().map(|level| level - lowest).collect()
+}
+
+/// Positions in a series of `length`, drawn in blocks.
+fn positions(rng: &mut impl Rng, length: usize, count: usize) -> Vec<usize> {
+    let starts = Vec::from_iter((0..count.div_ceil(BLOCK)).map(|_| rng.random_range(0..length)));
+    (0..count).map(|at| (starts[at / BLOCK] + at % BLOCK) % length).collect()
+}
+
+impl Noise {
+    /// Reads the replays of the repaired twins.
+    pub fn from_replays() -> Result<Self> {
+        let mut noise = Self::default();
+        for name in replays::names()?.iter().filter(|name| name.contains(TWIN)) {
+            noise.add(&replays::read(name)?);
+        }
+        ensure!(!noise.stacks.is_empty() && !noise.pages.is_empty(), "the replays have no noise to take");
+        Ok(noise)
+    }
+
+    fn add(&mut self, updates: &[Update]) {
+        let whole = updates.iter().filter_map(|update| match update {
+            Update::Epoch(epoch) if epoch.index > 0 && !epoch.clock.is_arbitrary() => Some(&epoch.span),
+            _ => None,
+        });
+        let spans = Vec::from_iter(whole.skip(WARM_UP));
+        let (mut stacks, mut live) = (BTreeMap::<_, Vec<f64>>::new(), 0.0);
+        let (mut in_use, mut holes) = (Vec::new(), Vec::new());
+        for (at, span) in spans.iter().enumerate() {
+            for delta in span.deltas.iter().filter(|delta| delta.pool.is_in_ram()) {
+                let levels =
+                    stacks.entry((delta.stack, delta.class)).or_insert_with(|| vec![0.0; spans.len()]);
+                levels[at..].iter_mut().for_each(|level| *level += delta.amount.growth() as f64);
+                live += delta.amount.growth() as f64;
+            }
+            if let Some(causes) = span.footprint.causes {
+                in_use.push((causes.host_bytes() - causes.allocator_slack) as f64 - live);
+                holes.push(causes.allocator_slack as f64);
+            }
+        }
+        let stacks = stacks.values().map(|levels| above_lowest(levels));
+        self.stacks.extend(stacks.filter(|levels| levels.iter().any(|&level| level >= LEAST_SWING)));
+        self.pages.extend((holes.len() > BLOCK).then(|| [above_lowest(&in_use), above_lowest(&holes)]));
+    }
+
+    /// So many levels of one noisy stack.
+    pub fn stack(&self, rng: &mut impl Rng, count: usize) -> Vec<f64> {
+        let levels = self.stacks.choose(rng).expect("there is noise");
+        positions(rng, levels.len(), count).into_iter().map(|at| levels[at]).collect()
+    }
+
+    /// So many levels of one job's RAM in use beyond its ledger, and of its heap's holes.
+    pub fn pages(&self, rng: &mut impl Rng, count: usize) -> [Vec<f64>; 2] {
+        let series = self.pages.choose(rng).expect("there is noise");
+        let positions = positions(rng, series[0].len(), count);
+        series.each_ref().map(|levels| positions.iter().map(|&at| levels[at]).collect())
+    }
+}

@@ -1,0 +1,196 @@
+//! Counts the judgement's errors on generated traces, and holds them against the targets.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+
+use tracer_analysis::report::{Report, Verdict};
+
+use crate::jobs::{Generator, Healthy, Leak};
+use crate::noise::Noise;
+use crate::replays::timeline;
+use crate::trace::Job;
+
+/// What is counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Measure {
+    /// A healthy job is called a leak, or harmful in another way.
+    FalseLeak,
+    /// A job of 12 epochs or more is inconclusive.
+    Inconclusive,
+    /// A leak above the limit that its healthy twin stated passes.
+    Missed,
+    /// A leak of three times that limit is called one.
+    Found,
+    /// The 95% interval of a leak's rate holds the truth.
+    Covered,
+    /// A forecast that is made half-way to the limit is within 20%.
+    Forecast,
+}
+
+impl Measure {
+    /// Each with its heading and the shares that meet its target.
+    pub const ALL: [(Self, &str, [f64; 2]); 6] = [
+        (Self::FalseLeak, "false leak", [0.0, 0.01]),
+        (Self::Inconclusive, "inconclusive", [0.0, 0.10]),
+        (Self::Missed, "missed", [0.0, 0.01]),
+        (Self::Found, "found at 3x", [0.95, 1.0]),
+        (Self::Covered, "interval", [0.90, 0.99]),
+        (Self::Forecast, "forecast", [0.90, 1.0]),
+    ];
+}
+
+/// One trace, with what was counted of it.
+pub struct Case {
+    /// The job.
+    pub job: Job,
+    /// Its kind without a leak.
+    pub healthy: Healthy,
+    /// Its leak and that leak's true rate.
+    pub leak: Option<(Leak, f64)>,
+    /// What leakline said.
+    pub report: Report,
+    /// The measures that apply, each with whether it was so.
+    pub outcomes: Vec<(Measure, bool)>,
+}
+
+impl Case {
+    fn new(job: Job, healthy: Healthy, leak: Option<(Leak, f64)>) -> Self {
+        let report = Report::of(&timeline(&job.updates()));
+        let mut outcomes = Vec::from_iter(
+            (job.epochs >= 12).then_some((Measure::Inconclusive, report.verdict == Verdict::Inconclusive)),
+        );
+        // The findings of a scattered leak leave its smallest lines out, so only the job's interval is for all of it.
+        let leaks = report.findings.iter().filter(|finding| finding.verdict == Verdict::Leak);
+        let interval = match leak {
+            Some((Leak::Scattered, _)) => report.bytes_per_epoch_interval.values().next().copied(),
+            _ => leaks
+                .filter_map(|finding| finding.bytes_per_epoch_interval)
+                .reduce(|a, b| [a[0] + b[0], a[1] + b[1]]),
+        };
+        match (leak, interval) {
+            (None, _) => outcomes.push((Measure::FalseLeak, report.verdict.is_harmful())),
+            // Deltas and rates are whole bytes.
+            (Some((_, rate)), Some([low, high])) => {
+                outcomes.push((Measure::Covered, (low - 1..=high + 1).contains(&(rate as i64))))
+            }
+            (Some(_), None) => {}
+        }
+        Self { job, healthy, leak, report, outcomes }
+    }
+}
+
+/// The four traces of one seed: a healthy job, and the same job with three leaks. The first leak is 1 to 30 times the
+/// limit that the healthy job's report states, and the second three times. The third is half-way to killing the job.
+pub fn cases(seed: u64, noise: &Noise, most_epochs: usize) -> [Case; 4] {
+    let mut generator = Generator::new(seed, noise);
+    let (kind, job) = generator.healthy(most_epochs);
+    let healthy = Case::new(job.clone(), kind, None);
+    let (limit, epochs) = (healthy.report.detection_limit.unwrap_or(0) as f64, job.epochs as f64);
+    let fatal = (generator.magnitude(0.25..2.0) * job.size / epochs).max(3.0 * limit);
+    let [above, thrice, fatal] = [generator.magnitude(1.0..30.0) * limit, 3.0 * limit, fatal].map(|mean| {
+        let (mut job, leak) = (job.clone(), generator.leak_kind(&job));
+        let rate = generator.add_leak(&mut job, leak, mean);
+        // The limit is as many epochs ahead as the trace is long. A buffer that fits takes its room first.
+        let unfilled = job.buffer.as_ref().map_or(0.0, |(size, filled)| size - filled[job.epochs]);
+        job.limit = job.causes(job.epochs).host_bytes() as f64 + rate * epochs + unfilled;
+        (job, leak, rate)
+    });
+    let roomy =
+        |(job, leak, rate): (Job, Leak, f64)| Case::new(Job { limit: 1e15, ..job }, kind, Some((leak, rate)));
+    let [mut above, mut thrice] = [above, thrice].map(roomy);
+    for case in [&mut above, &mut thrice] {
+        case.outcomes.push((Measure::Missed, case.report.verdict > Verdict::Inconclusive));
+    }
+    thrice.outcomes.push((Measure::Found, thrice.report.verdict == Verdict::Leak));
+    let (job, leak, rate) = fatal;
+    let truth = match &job.buffer {
+        Some((size, filled)) => {
+            let unfilled = size - filled[job.epochs];
+            epochs.max((rate * epochs + unfilled) / (rate + filled[job.epochs] / epochs))
+        }
+        None => epochs,
+    };
+    let mut fatal = Case::new(job, kind, Some((leak, rate)));
+    if !matches!(leak, Leak::WithinRuns | Leak::FreedAtTheEnd) {
+        let is_near = fatal
+            .report
+            .forecast
+            .as_ref()
+            .is_some_and(|forecast| (forecast.epochs / truth - 1.0).abs() <= 0.2);
+        fatal.outcomes.push((Measure::Forecast, is_near));
+    }
+    [healthy, above, thrice, fatal]
+}
+
+/// How often each measure was so, and how often it applied, for each kind of trace.
+#[derive(Default)]
+pub struct Score {
+    traces: usize,
+    rows: BTreeMap<(u8, String), BTreeMap<Measure, [usize; 2]>>,
+}
+
+impl Score {
+    /// Scores the traces of some seeds, which have at most so many epochs.
+    pub fn of(seeds: Range<u64>, noise: &Noise, most_epochs: usize) -> Self {
+        let mut score = Self::default();
+        seeds.flat_map(|seed| cases(seed, noise, most_epochs)).for_each(|case| score.add(&case));
+        score
+    }
+
+    fn add(&mut self, case: &Case) {
+        let kind = case
+            .leak
+            .map_or((0, format!("healthy: {:?}", case.healthy)), |(leak, _)| (1, format!("leak: {leak:?}")));
+        let length = match case.job.epochs {
+            ..12 => (3, "4 to 11 epochs"),
+            12..100 => (4, "12 to 99 epochs"),
+            100.. => (5, "100 to 10,000 epochs"),
+        };
+        self.traces += 1;
+        for row in [
+            kind,
+            (2, format!("evidence: {:?}", case.job.evidence)),
+            (length.0, length.1.into()),
+            Self::total(),
+        ] {
+            let counts = self.rows.entry(row).or_default();
+            for &(measure, was_so) in &case.outcomes {
+                let [hits, all] = counts.entry(measure).or_default();
+                (*hits, *all) = (*hits + usize::from(was_so), *all + 1);
+            }
+        }
+    }
+
+    fn total() -> (u8, String) {
+        (u8::MAX, "all".into())
+    }
+
+    /// A sentence for each target that is not met.
+    pub fn misses(&self) -> Vec<String> {
+        let miss = |(measure, name, [least, most]): (Measure, &str, [f64; 2])| {
+            let [hits, all] =
+                self.rows.get(&Self::total()).and_then(|row| row.get(&measure)).copied().unwrap_or_default();
+            let is_met = (least..=most).contains(&(hits as f64 / all as f64));
+            (!is_met).then(|| format!("`{name}` is {hits} of {all}, and must be from {least} to {most}"))
+        };
+        Measure::ALL.into_iter().filter_map(miss).collect()
+    }
+}
+
+impl fmt::Display for Score {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{:24}", format!("{} traces", self.traces))?;
+        Measure::ALL.iter().try_for_each(|(_, name, _)| write!(out, "{name:>16}"))?;
+        for ((_, row), counts) in &self.rows {
+            write!(out, "\n{row:24}")?;
+            for (measure, ..) in Measure::ALL {
+                let cell = counts
+                    .get(&measure)
+                    .map(|&[hits, all]| format!("{:.1}% of {all:<5}", 100.0 * hits as f64 / all as f64));
+                write!(out, "{:>16}", cell.unwrap_or_default())?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,190 @@
+//! A generated job as its true levels, and the updates that a trace of it would have.
+
+use tracer_model::*;
+
+/// Each counted stack has a class of sizes to itself, from this one on.
+const CLASS_OFFSET: u8 = 40;
+
+/// How a job's allocations are seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Evidence {
+    /// Every block is in the ledger.
+    Exact,
+    /// Blocks are sampled, so each stack's level errs like a random walk.
+    Sampled,
+    /// The heap is counted by size at some moment of a step, and windows name the lines.
+    Counted,
+}
+
+/// One stack. Each series has a level for every boundary.
+#[derive(Clone, Debug)]
+pub struct Stack {
+    /// Stacks of one line share a site.
+    pub line: u32,
+    /// Its live bytes that are in RAM.
+    pub resident: Vec<f64>,
+    /// What the ledger has beyond that: the error of its evidence, and bytes that are never written.
+    pub excess: Vec<f64>,
+    /// Whether its memory is mapped directly.
+    pub is_mapped: bool,
+}
+
+/// A job whose truth is known.
+#[derive(Clone, Debug)]
+pub struct Job {
+    /// The number of whole epochs.
+    pub epochs: usize,
+    /// Its RAM before the first.
+    pub size: f64,
+    /// How its allocations are seen.
+    pub evidence: Evidence,
+    /// The stacks that change often.
+    pub stacks: Vec<Stack>,
+    /// The number of further sites, each of which keeps a few bytes once.
+    pub quiet_sites: usize,
+    /// What walks find in the heap beyond the ledger.
+    pub in_flight: Vec<f64>,
+    /// The heap's holes.
+    pub holes: Vec<f64>,
+    /// The resident part of an allocator's arena.
+    pub arena: Vec<f64>,
+    /// The size of a buffer that was allocated before the trace, and its resident part.
+    pub buffer: Option<(f64, Vec<f64>)>,
+    /// The epochs from one walk of the page tables to the next.
+    pub walk_period: usize,
+    /// The epochs in each run, where the job counts them from 1 again.
+    pub run_length: usize,
+    /// The RAM that the job may have.
+    pub limit: f64,
+}
+
+impl Job {
+    /// Its pages at a boundary.
+    pub fn causes(&self, at: usize) -> Causes {
+        let sum = |is_mapped| {
+            self.stacks.iter().filter(|it| it.is_mapped == is_mapped).map(|it| it.resident[at]).sum::<f64>()
+        };
+        let filled = self.buffer.as_ref().map_or(0.0, |(_, filled)| filled[at]);
+        Causes {
+            live_heap: (self.size + sum(false) + self.in_flight[at] + filled) as u64,
+            allocator_slack: self.holes[at] as u64,
+            mappings: (sum(true) + self.arena[at]) as u64,
+            ..Causes::default()
+        }
+    }
+
+    fn footprint(&self, at: usize) -> Footprint {
+        let (causes, limit_bytes) = (self.causes(at), self.limit as u64);
+        let host_bytes = causes.host_bytes();
+        let buffers = self.buffer.as_ref().map(|(size, filled)| Buffers {
+            size_bytes: *size as u64,
+            resident_bytes: filled[at] as u64,
+            filled_bytes: filled[at] as u64,
+        });
+        Footprint {
+            host_bytes,
+            peak_bytes: host_bytes,
+            headroom: Some(Headroom {
+                limit: Limit::Cgroup,
+                limit_bytes,
+                free_bytes: limit_bytes.saturating_sub(host_bytes),
+            }),
+            causes: at.is_multiple_of(self.walk_period).then_some(causes),
+            buffers: buffers.unwrap_or_default(),
+            ..Footprint::default()
+        }
+    }
+
+    fn names(&self) -> Update {
+        let lines = self.stacks.iter().map(|stack| stack.line).chain(1000..1000 + self.quiet_sites as u32);
+        let name = |(line, id): (u32, u32)| {
+            let frame = Frame {
+                file: Some("train.py".into()),
+                line: Some(line),
+                language: Language::Python,
+                ..Frame::default()
+            };
+            (
+                (FrameId(id), frame),
+                tracer_model::Stack {
+                    id: StackId(id),
+                    frames: vec![FrameId(id)],
+                    end: StackEnd::Root,
+                    device: None,
+                },
+            )
+        };
+        let (frames, stacks) = lines.zip(StackId::FIRST.0..).map(name).unzip();
+        Update::Names(frames, stacks)
+    }
+
+    fn deltas(&self, epoch: usize) -> Vec<Delta> {
+        let delta = |index: usize, bytes: i64| Delta {
+            pid: 1,
+            stack: StackId(StackId::FIRST.0 + index as u32),
+            pool: Pool::Heap,
+            class: SizeClass::NONE,
+            amount: Amount { bytes, blocks: bytes >> 16, replaced: 0 },
+            sampled: self.evidence == Evidence::Sampled,
+        };
+        let mut deltas = Vec::new();
+        for (index, stack) in self.stacks.iter().enumerate() {
+            let level = |at: usize| (stack.resident[at] + stack.excess[at]) as i64;
+            let own = delta(index, level(epoch) - level(epoch - 1));
+            if stack.is_mapped {
+                deltas.push(Delta {
+                    pool: Pool::Mapping,
+                    amount: Amount { blocks: own.amount.bytes.signum(), ..own.amount },
+                    ..own
+                });
+            } else if self.evidence == Evidence::Counted {
+                let class = SizeClass(CLASS_OFFSET + index as u8 % 200);
+                deltas.push(Delta { stack: StackId::UNKNOWN, class, ..own });
+                deltas.extend((epoch == 1).then(|| Delta {
+                    pool: Pool::Kept,
+                    class,
+                    ..delta(index, 1 << 20)
+                }));
+            } else {
+                deltas.push(own);
+            }
+        }
+        let quiet = (epoch - 1..self.quiet_sites).step_by(self.epochs);
+        deltas.extend(quiet.map(|site| delta(self.stacks.len() + site, 64)));
+        deltas.retain(|delta| delta.amount.bytes != 0);
+        deltas
+    }
+
+    /// Its trace.
+    pub fn updates(&self) -> Vec<Update> {
+        let snapshot = Snapshot {
+            pid: 1,
+            command: vec!["train.py".into()],
+            footprint: self.footprint(0),
+            ..Snapshot::default()
+        };
+        let epoch = |index: usize| {
+            let span = Span {
+                end_seconds: index as f64,
+                footprint: self.footprint(index),
+                deltas: self.deltas(index),
+                ..Span::default()
+            };
+            let label = format!("Epoch {}", (index - 1) % self.run_length + 1);
+            Update::Epoch(Epoch {
+                index: index as u64,
+                label,
+                clock: Clock::Output,
+                seconds: 1.0,
+                span,
+                ..Epoch::default()
+            })
+        };
+        let epochs = (1..=self.epochs).map(epoch);
+        [Update::Snapshot(snapshot), self.names()]
+            .into_iter()
+            .chain(epochs)
+            .chain([Update::End(Ending::Done)])
+            .collect()
+    }
+}

@@ -1,0 +1,137 @@
+//! Gathers the stacks that share a site, over all processes.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+use tracer_model::{Frame, Memory, Pid, Pool, SizeClass, StackId};
+
+use crate::constants::DWARFS;
+use crate::timeline::{History, Timeline};
+
+/// One stack's history in one process.
+#[derive(Clone, Copy)]
+pub(crate) struct Part<'a> {
+    pub(crate) stack: StackId,
+    pub(crate) pool: Pool,
+    pub(crate) pid: Pid,
+    pub(crate) history: &'a History,
+}
+
+impl Part<'_> {
+    pub(crate) fn key(&self) -> (StackId, Pool, Pid) {
+        (self.stack, self.pool, self.pid)
+    }
+}
+
+/// A line; or, without one, a function; or, without that, an address.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Site<'a> {
+    Line(&'a str, u32),
+    Function(Option<&'a str>, &'a str),
+    Address(Option<&'a str>, Option<u64>),
+    Unknown,
+    /// Blocks of one class that were counted, and that no window saw allocated.
+    Sized(SizeClass),
+    /// The memory from before the trace.
+    Older,
+    /// All of CPython's arenas. The line that happened to need a new one says little.
+    Arenas,
+}
+
+impl<'a> Site<'a> {
+    /// The site under which a stack's memory in a pool is gathered.
+    pub(crate) fn at(timeline: &'a Timeline, stack: StackId, pool: Pool) -> Self {
+        if pool == Pool::Arena { Self::Arenas } else { Self::of(stack, timeline.site(stack)) }
+    }
+
+    /// Whether it is a place in the job's code.
+    pub(crate) fn is_named(self) -> bool {
+        !matches!(self, Self::Unknown | Self::Older | Self::Sized(_))
+    }
+
+    pub(crate) fn of(stack: StackId, frame: Option<&'a Frame>) -> Self {
+        match frame {
+            Some(Frame { file: Some(file), line: Some(line), .. }) => Self::Line(file, *line),
+            Some(Frame { function: Some(function), module, .. }) => {
+                Self::Function(module.as_deref(), function)
+            }
+            Some(frame) => Self::Address(frame.module.as_deref(), frame.offset),
+            None if stack == StackId::OLDER => Self::Older,
+            None => stack.class().map_or(Self::Unknown, Self::Sized),
+        }
+    }
+}
+
+/// What a group holds.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Kind {
+    Allocated(Memory),
+    Clue(Pool),
+}
+
+impl Kind {
+    pub(crate) fn of(pool: Pool) -> Self {
+        if pool.is_clue() { Self::Clue(pool) } else { Self::Allocated(pool.memory()) }
+    }
+}
+
+pub(crate) struct Group<'a> {
+    pub(crate) kind: Kind,
+    pub(crate) site: Site<'a>,
+    pub(crate) parts: Vec<Part<'a>>,
+}
+
+impl<'a> Group<'a> {
+    pub(crate) fn histories(&self) -> impl Iterator<Item = &History> {
+        self.parts.iter().map(|part| part.history)
+    }
+
+    /// Its parts by stack. CPython's arenas stay together, since any line may happen to need the next.
+    pub(crate) fn stacks(&self) -> impl Iterator<Item = &[Part<'a>]> {
+        self.parts.chunk_by(|a, b| self.site == Site::Arenas || a.stack == b.stack)
+    }
+
+    /// Its growth at some points.
+    pub(crate) fn gain(&self, points: &Range<usize>) -> f64 {
+        self.histories().map(|history| history.change(points).growth() as f64).sum()
+    }
+}
+
+/// A timeline's groups, in order of kind and site.
+pub(crate) fn groups(timeline: &Timeline) -> Vec<Group<'_>> {
+    let mut by_site = FxHashMap::<_, Vec<_>>::default();
+    for (&(stack, pool, pid), history) in timeline.histories() {
+        let parts = by_site.entry((Kind::of(pool), Site::at(timeline, stack, pool))).or_default();
+        parts.push(Part { stack, pool, pid, history });
+    }
+    let mut groups =
+        Vec::from_iter(by_site.into_iter().map(|((kind, site), parts)| Group { kind, site, parts }));
+    groups.iter_mut().for_each(|group| group.parts.sort_by_key(Part::key));
+    groups.sort_unstable_by_key(|group| (group.kind, group.site));
+    groups
+}
+
+pub(crate) fn find<'a>(groups: &'a [Group<'a>], kind: Kind, site: Site<'a>) -> Option<&'a Group<'a>> {
+    Some(&groups[groups.binary_search_by_key(&(kind, site), |group| (group.kind, group.site)).ok()?])
+}
+
+/// The groups whose gain is no negligible part of all, largest first, each with its share. The largest is always among them.
+pub(crate) fn leading<'a>(gains: impl Iterator<Item = (&'a Group<'a>, f64)>) -> Vec<(&'a Group<'a>, f64)> {
+    let mut gains = Vec::from_iter(gains.filter(|&(_, gain)| gain > 0.0));
+    gains.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let all: f64 = gains.iter().map(|(_, gain)| gain).sum();
+    gains.truncate(gains.iter().take_while(|(_, gain)| DWARFS * gain >= all).count().max(1));
+    gains.into_iter().map(|(group, gain)| (group, gain / all)).collect()
+}
+
+/// The sites that a clue points to at some points, largest first, with shares that sum to one.
+pub(crate) fn shares<'a>(
+    groups: &'a [Group<'a>],
+    clue: Pool,
+    points: &Range<usize>,
+) -> Vec<(&'a Group<'a>, f64)> {
+    let pointed = groups.iter().filter(|group| group.kind == Kind::Clue(clue) && group.site != Site::Unknown);
+    let shares = leading(pointed.map(|group| (group, group.gain(points))));
+    let listed: f64 = shares.iter().map(|(_, share)| share).sum();
+    shares.into_iter().map(|(group, share)| (group, share / listed)).collect()
+}

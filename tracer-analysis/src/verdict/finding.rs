@@ -1,0 +1,77 @@
+//! A cause of growth as the judgement holds it, before a report describes it.
+
+use std::ops::Range;
+
+use tracer_model::{Gpu, Memory, Pool, StackId};
+
+use super::kinds::{Cause, Verdict};
+use crate::series::sites::{Group, Part, Site};
+use crate::stats::{Rate, Trend};
+
+/// A cause of growth with its verdict.
+#[derive(Clone, Default)]
+pub(crate) struct Judged<'a> {
+    /// Its site, if it has one.
+    pub(crate) group: Option<&'a Group<'a>>,
+    /// The histories of that site that it is about, in order of stack.
+    pub(crate) parts: Vec<Part<'a>>,
+    /// The points of the timeline at which it grew.
+    pub(crate) points: Range<usize>,
+    pub(crate) verdict: Verdict,
+    pub(crate) cause: Cause,
+    pub(crate) memory: Memory,
+    /// Its GPU, where it has no site to tell of that.
+    pub(crate) device: Gpu,
+    /// For what comes and goes within an epoch, the trend is flat and its bytes are the height.
+    pub(crate) trend: Trend,
+    /// For allocations, the bytes at each boundary.
+    pub(crate) levels: Vec<f64>,
+    /// The heap holes that it pins.
+    pub(crate) holes: Rate,
+    /// The size at which it must stop, and the part of that which is not yet in RAM.
+    pub(crate) ceiling: Option<(u64, u64)>,
+}
+
+impl<'a> Judged<'a> {
+    /// Its bytes per epoch, if it firmly grows.
+    pub(crate) fn rate(&self) -> f64 {
+        if self.trend.grows() { self.trend.rate.mean } else { 0.0 }
+    }
+
+    pub(super) fn site(&self) -> Option<Site<'a>> {
+        self.group.map(|group| group.site)
+    }
+
+    pub(super) fn scaled(&self, factor: f64) -> Self {
+        let levels = self.levels.iter().map(|level| level * factor).collect();
+        Self { trend: self.trend.scaled(factor), levels, ..self.clone() }
+    }
+
+    /// The share of it that is down to one site.
+    pub(super) fn share(&self, group: &'a Group<'a>, share: f64) -> Self {
+        Self { group: Some(group), parts: group.parts.clone(), ..self.scaled(share) }
+    }
+
+    /// Adds more growth at the same site. The larger of the two gives the shape.
+    pub(super) fn absorb(&mut self, mut other: Self) {
+        if other.trend.bytes > self.trend.bytes {
+            std::mem::swap(self, &mut other);
+        }
+        self.trend.rate = self.trend.rate.plus(other.trend.rate);
+        self.trend.bytes += other.trend.bytes;
+        self.parts.extend(other.parts);
+        self.parts.sort_by_key(Part::key);
+        self.parts.dedup_by_key(|part| part.key());
+    }
+
+    /// The stack and pool of the history that gained most.
+    pub(crate) fn heaviest(&self) -> Option<(StackId, Pool)> {
+        let part = self.parts.iter().max_by_key(|part| part.history.change(&self.points).growth())?;
+        Some((part.stack, part.pool))
+    }
+}
+
+/// The rate of some findings together, with the holes that they pin.
+pub(crate) fn total_rate<'a: 'b, 'b>(findings: impl IntoIterator<Item = &'b Judged<'a>>) -> Rate {
+    findings.into_iter().map(|it| it.trend.rate.plus(it.holes)).fold(Rate::default(), Rate::plus)
+}

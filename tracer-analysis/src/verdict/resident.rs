@@ -1,0 +1,122 @@
+//! Holds leaks in the ledger against the memory that is measured, since an allocation takes no RAM until it is written to.
+
+use tracer_model::units::bytes;
+use tracer_model::{Causes, Pool, blame};
+
+use super::Judge;
+use super::finding::{Judged, total_rate};
+use super::kinds::Verdict;
+use crate::constants::{DWARFS, EXCEEDS, MIN_EPOCHS, MIN_GROWTH};
+use crate::series::boundaries::Boundaries;
+use crate::series::sites::Site;
+use crate::stats::{self, Shape, Test, Trend, minus};
+
+/// The job's RAM without its heap's holes. It is empty unless there are walks to the end that can tell them apart.
+pub(super) fn in_use(boundaries: &Boundaries<'_>) -> Vec<f64> {
+    let walks =
+        Vec::from_iter(boundaries.at().enumerate().filter_map(|(at, it)| Some((at, it.footprint.causes?))));
+    let is_readable = walks.last().is_some_and(|&(last, causes)| {
+        let is_recent =
+            (boundaries.epochs() - last) as f64 <= (EXCEEDS * last as f64 / walks.len() as f64).ceil();
+        walks.len() > MIN_EPOCHS && is_recent && (causes.opaque_heap as f64) < MIN_GROWTH
+    });
+    if is_readable {
+        boundaries.walked(|it| it.host_bytes().saturating_sub(it.allocator_slack))
+    } else {
+        Vec::new()
+    }
+}
+
+/// `2.0 MiB per epoch, most at train.py:88`, for findings that are worth a remark.
+pub(super) fn rate_and_place(findings: &[Judged<'_>]) -> Option<String> {
+    let place = match findings.iter().max_by_key(|it| it.rate() as i64)?.site() {
+        Some(Site::Line(file, line)) => format!(", most at {}:{line}", blame::file_name(file)),
+        Some(Site::Arenas) => ", most in small Python objects".into(),
+        _ => String::new(),
+    };
+    let is_notable = DWARFS * findings.iter().map(|it| it.trend.bytes).sum::<f64>() >= MIN_GROWTH;
+    is_notable.then(|| format!("{} per epoch{place}", bytes(total_rate(findings).mean as i64)))
+}
+
+/// Cuts leaks down to a second measure of the memory that they are in. Gives what was cut, which has stopped if
+/// that measure has.
+pub(super) fn limit_to<'a>(leaks: &mut Vec<Judged<'a>>, measure: &[f64]) -> Vec<Judged<'a>> {
+    let Some(largest) = leaks.iter().max_by_key(|leak| leak.trend.bytes as i64) else { return Vec::new() };
+    let fit = |levels: &[f64]| stats::fit(largest.trend.within(levels), &[], Test::ALONE);
+    // The difference lacks the noise that both share.
+    let shortfall = leaks.iter().fold(measure.to_vec(), |rest, leak| minus(&rest, &leak.levels));
+    let (measured, beyond) = (fit(measure), fit(&Vec::from_iter(shortfall.iter().map(|level| -level))));
+    // A measure that rests may be waiting for the leak's next step.
+    let steps =
+        largest.levels.array_windows().map(|[from, to]| to - from).filter(|&it| DWARFS * it > largest.rate());
+    let (all, next_step) = (total_rate(&*leaks).mean, EXCEEDS * stats::median(steps.collect()));
+    let (mut excess, error) = match () {
+        () if beyond.grows() && !beyond.is_released => {
+            (beyond.rate.mean, beyond.firm_rate - beyond.rate.mean)
+        }
+        () if measured.grows() && all > measured.firm_rate => (all - measured.rate.mean, 0.0),
+        () if !measured.grows() && all > measured.firm_rate + next_step / measured.window.len() as f64 => {
+            (all, 0.0)
+        }
+        () => return Vec::new(),
+    };
+    // The excess is likeliest to be all of a leak of that size, or else part of the largest blocks.
+    leaks.sort_by_cached_key(|leak| {
+        let blocks: i64 =
+            leak.parts.iter().map(|it| it.history.change(&leak.points).blocks).fold(0, i64::saturating_add);
+        (DWARFS * ((leak.rate() - excess).abs() - error) > excess, -leak.trend.bytes as i64 / blocks.max(1))
+    });
+    let (shape, mut cut) = (
+        if let Shape::Stopped { .. } = measured.shape { measured.shape } else { Shape::Growing },
+        Vec::new(),
+    );
+    for leak in leaks.iter_mut() {
+        if DWARFS * excess >= leak.rate() {
+            let left = if leak.rate() - excess > error { 1.0 - excess / leak.rate() } else { 0.0 };
+            let (part, trend) = (leak.scaled(1.0 - left), Trend { shape, ..leak.trend.scaled(1.0 - left) });
+            cut.push(Judged { verdict: Verdict::Bounded, trend, ..part });
+            (excess, *leak) = (excess - leak.rate(), leak.scaled(left));
+        }
+    }
+    leaks.retain(|leak| leak.rate() > 0.0);
+    cut
+}
+
+impl<'a> Judge<'a> {
+    /// Cuts leaks down to the RAM that they take. Gives those that have stopped, because RAM has.
+    pub(super) fn limit_to_ram(&mut self, leaks: &mut Vec<Judged<'a>>) -> Vec<Judged<'a>> {
+        let pool = |leak: &Judged<'_>| match leak.heaviest() {
+            Some((stack, Pool::Mapping))
+                if blame::grew_an_allocator(&self.boundaries.timeline.frames(stack)) =>
+            {
+                Pool::Heap
+            }
+            other => other.map_or(Pool::Heap, |(_, pool)| pool),
+        };
+        // The pages outside the heap are hardly affected by what is in flight, so they are the sharper measure.
+        let outside = |it: &Causes| {
+            [it.python_objects, it.mappings, it.shared, it.thread_stacks, it.swap]
+                .into_iter()
+                .fold(0, u64::saturating_add)
+        };
+        let mut measured =
+            Vec::from_iter(leaks.extract_if(.., |it| !matches!(pool(it), Pool::Heap | Pool::Pooled)));
+        let mut cut = limit_to(&mut measured, &self.boundaries.walked(outside));
+        // Blocks may be going into room that a pool, or a heap that cannot be read, had in RAM already.
+        let is_readable = !self.in_use.is_empty() && !self.ledger_incomplete;
+        measured.extend(leaks.extract_if(.., |it| is_readable && pool(it) == Pool::Heap));
+        let total = self.boundaries.measured(|footprint| footprint.host_bytes);
+        cut.extend(limit_to(&mut measured, if self.in_use.is_empty() { &total } else { &self.in_use }));
+        leaks.extend(measured);
+        let unused = Vec::from_iter(cut.extract_if(.., |it| it.trend.grows()));
+        self.allocated =
+            unused.iter().fold(std::mem::take(&mut self.allocated), |rest, it| minus(&rest, &it.levels));
+        let remark = |unused| {
+            format!(
+                "Allocations gain {unused}, that is not written to. That is address space, and takes no RAM yet."
+            )
+        };
+        self.answer.remarks.extend(rate_and_place(&unused).map(remark));
+        cut
+    }
+}
