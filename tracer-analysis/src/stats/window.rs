@@ -79,7 +79,8 @@ fn classify(all: &[Change], start: usize, window: &[Change], test: Test) -> Tren
         }
         () => (Shape::Stopped { rest }, fitted.interval(LIKELY), risen),
     };
-    let unsettled_rate = if matches!(shape, Shape::Unsettled { .. }) { bytes / length(all) } else { 0.0 };
+    let overall_rate = bytes / length(all);
+    let unsettled_rate = if matches!(shape, Shape::Unsettled { .. }) { overall_rate } else { 0.0 };
     let firm_rate = rate.high.max(mean.max(0.0) + firm_margin).max(unsettled_rate);
     Trend {
         shape,
@@ -88,7 +89,7 @@ fn classify(all: &[Change], start: usize, window: &[Change], test: Test) -> Tren
         firm_rate,
         detection_limit: firm_rate.max(MIN_GROWTH / length(&all[from..])),
         bytes,
-        rises: all.iter().filter(|change| DWARFS * change.bytes > bytes / length(all)).count(),
+        rises: all.iter().filter(|change| DWARFS * change.bytes > overall_rate).count(),
         period,
         is_slowing: is_slowing && start > 1,
         ..Trend::default()

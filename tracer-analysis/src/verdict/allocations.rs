@@ -22,7 +22,7 @@ fn is_leak(finding: &Judged<'_>) -> bool {
 }
 
 /// Whether it shrinks: firmly, or likely and without ever rising.
-fn is_falling(&Judged { ref trend, .. }: &Judged<'_>) -> bool {
+fn is_falling(Judged { trend, .. }: &Judged<'_>) -> bool {
     trend.rate.mean + trend.firm_rate < 0.0 || trend.rate.high < 0.0 && trend.rises == 0
 }
 

@@ -154,7 +154,9 @@ impl<'a> Judge<'a> {
             false => 0.0,
         };
         let weights: f64 = self.answer.findings.iter().map(weight).sum();
-        if weights > 0.0 {
+        // Blocks that gain next to nothing are no leak just because another line has one.
+        let pinning = self.answer.findings.iter().filter(|it| weight(it) > 0.0);
+        if DWARFS * pinning.map(|it| it.trend.bytes).sum::<f64>() >= MIN_GROWTH {
             self.answer
                 .findings
                 .iter_mut()

@@ -579,7 +579,7 @@ fn churning(live: &[i64], resident: &[i64], turnover: i64) -> Trace {
 #[test]
 fn a_rise_at_the_last_boundary_is_in_flight_only_at_a_site_that_turns_as_much_over() {
     let (caught, level) = ([18, -1, 1, -1, 0, 0, 7], [30, 0, 0, 0, 0, 0, 0]);
-    churning(&caught, &level, 0).check(Verdict::Steady);
+    churning(&caught, &level, 10).check(Verdict::Steady);
     churning(&caught, &caught, 10).check(Verdict::Steady);
     churning(&caught, &caught, 0).check(Verdict::Inconclusive);
     let rising_already = [18, -1, 1, -1, 0, 7, 7];
