@@ -1,5 +1,6 @@
 //! Runs the demo and the tests.
 
+use std::ffi::OsStr;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
@@ -21,8 +22,15 @@ pub(crate) fn demo() -> Result<()> {
     command(target_dir().join("release/leakline")).arg("demo").run()
 }
 
+/// Runs one verb of the calibration's program, which is too slow without optimisation.
+pub(crate) fn calibration(verb: &str, arguments: Vec<impl AsRef<OsStr>>) -> Result<()> {
+    cargo(&format!("run --locked --quiet --release --package leakline-calibration -- {verb}"))
+        .args(arguments)
+        .run()
+}
+
 pub(crate) fn unit() -> Result<()> {
-    without_skips(&mut cargo(&format!("{TESTS} --lib --bins --test cli")))
+    without_skips(&mut cargo(&format!("{TESTS} --lib --bins --test cli --test replays --test generated")))
 }
 
 pub(crate) fn end_to_end(filters: &[String]) -> Result<()> {

@@ -1,0 +1,56 @@
+//! Judges a small seeded share of the generated traces. `cargo xtask calibrate` judges many more.
+
+use leakline_calibration::noise::Noise;
+use leakline_calibration::replays::timeline;
+use leakline_calibration::score::{Case, Score, cases};
+use leakline_calibration::trace::Stack;
+use tracer_analysis::gate::{self, Limits, Outcome, Policy, Rate};
+use tracer_analysis::report::{Report, Verdict};
+use tracer_analysis::timeline::Timeline;
+
+const MOST_EPOCHS: usize = 100;
+
+fn some_cases() -> Vec<Case> {
+    let noise = Noise::from_replays().unwrap();
+    (0..100).flat_map(|seed| cases(seed, &noise, MOST_EPOCHS)).collect()
+}
+
+#[test]
+fn the_error_rates_meet_their_targets() {
+    let score = Score::of(0..1000, &Noise::from_replays().unwrap(), MOST_EPOCHS);
+    assert!(score.misses().is_empty(), "{:?}\n{score}", score.misses());
+}
+
+fn fails_at(timeline: &Timeline, report: &Report, bytes_per_epoch: f64) -> bool {
+    let host = Limits { growth: Some(Rate::PerEpoch(bytes_per_epoch as u64)), peak: Some(u64::MAX) };
+    gate::decide(timeline, report, &Policy { host, ..Policy::default() }).outcome == Outcome::Failed
+}
+
+#[test]
+fn the_headline_the_gate_and_the_breakdown_speak_of_the_same_bytes() {
+    let leaks = Vec::from_iter(some_cases().into_iter().filter(|case| case.report.verdict == Verdict::Leak));
+    assert!(leaks.len() > 200);
+    for Case { job, report, healthy, leak, .. } in leaks {
+        let (headline, timeline) = (report.harmful_growth(false) as f64, timeline(&job.updates()));
+        let context = format!("{healthy:?} {leak:?} {headline} {:?}", report.breakdown);
+        assert!(fails_at(&timeline, &report, 0.99 * headline), "{context}");
+        assert!(!fails_at(&timeline, &report, 1.01 * headline + 1.0), "{context}");
+        // The breakdown also has a buffer that is filling, which is harmless.
+        let beyond = report.breakdown.growth as f64 - headline;
+        assert!(beyond >= -2.0 && (job.buffer.is_some() || beyond <= 2.0), "{context}");
+    }
+}
+
+#[test]
+fn mappings_that_are_never_written_are_not_ram() {
+    let is_plain = |case: &Case| case.job.walk_period == 1 && case.job.epochs >= 12 && case.leak.is_none();
+    let harmless =
+        Vec::from_iter(some_cases().into_iter().filter(|it| is_plain(it) && !it.report.verdict.is_harmful()));
+    assert!(harmless.len() > 20);
+    for Case { mut job, healthy, .. } in harmless {
+        let excess = Vec::from_iter((0..=job.epochs).map(|at| at as f64 * job.size));
+        job.stacks.push(Stack { line: 7, resident: vec![0.0; job.epochs + 1], excess, is_mapped: true });
+        let report = Report::of(&timeline(&job.updates()));
+        assert_eq!((report.harmful_growth(false), report.verdict.is_harmful()), (0, false), "{healthy:?}");
+    }
+}
