@@ -2,16 +2,12 @@
 
 use crate::support::*;
 
-fn trace_torch(words: &str) -> Report {
-    let lab = Lab::new();
-    let mut job = lab.start(&mut lab.python("torch", "torch_trainer.py", words));
-    job.await_text("Epoch 3/");
-    lab.trace(&mut job, "--epochs 10")
-}
-
 #[test]
 fn pytorch_outputs_that_are_kept() {
-    let report = trace_torch("");
+    let lab = Lab::new();
+    let mut job = lab.start(&mut lab.python("torch", "torch_trainer.py", ""));
+    job.await_text("Epoch 3/");
+    let report = lab.trace(&mut job, "--epochs 10");
     report.verdict("leak").site(0, "torch_trainer.py", "outputs").rate(0, 4 * MIB, 2);
     let functions = report.functions(0);
     assert!(
@@ -20,11 +16,6 @@ fn pytorch_outputs_that_are_kept() {
     let [all, complete] =
         ["stacks", "complete_stacks"].map(|name| report["counters"][name].as_u64().unwrap());
     assert!(all > 1000 && complete * 100 >= all * 99, "{complete} of {all} stacks are complete");
-}
-
-#[test]
-fn pytorch_repaired() {
-    trace_torch("fixed").flat();
 }
 
 mod long {

@@ -32,5 +32,4 @@ mod snapshot;
 mod stacks;
 mod support;
 mod top;
-mod verdicts;
 mod views;

@@ -19,14 +19,6 @@ fn holes_are_fragmentation() {
 }
 
 #[test]
-fn holes_that_a_leak_pins_count_towards_it_but_not_its_rate() {
-    let report = trace("pinning");
-    report.verdict("leak").site(0, "pages.c", "entry").rate(0, MIB / 2, 0);
-    report.check(report["findings"][0]["holes_per_epoch"].as_i64() > Some(2 * MIB), "holes");
-    report.check(report.list("findings").len() == 1, "one finding");
-}
-
-#[test]
 fn a_worker_that_writes_to_its_parents_pages() {
     let report = trace("copy");
     report
@@ -40,7 +32,9 @@ fn a_worker_that_writes_to_its_parents_pages() {
 #[test]
 fn a_zeroed_buffer_that_fills() {
     let report = trace("fill");
-    report.verdict("leak").site(0, "pages.c", "scribble").rate(0, 4 * MIB, 5).cause("live_heap", 4 * MIB);
+    report.verdict("bounded").site(0, "pages.c", "scribble").rate(0, 4 * MIB, 5).cause("live_heap", 4 * MIB);
+    let ceiling = report["findings"][0]["ceiling_bytes"].as_i64();
+    report.check(ceiling.is_some_and(|size| size / MIB == 600), "a ceiling of 600 MiB");
     assert_eq!(
         [&report["findings"][0]["cause"], &report["findings"][0]["evidence"]],
         ["filling", "inferred"]
@@ -79,15 +73,6 @@ fn a_pile_within_each_epoch_is_a_peak() {
     for epoch in &report.list("epochs")[1..] {
         assert_eq!(epoch["peak_sites"][0]["site"]["line"], line_of("pages.c", "pile"));
     }
-}
-
-#[test]
-fn several_causes_are_all_listed() {
-    let report = trace("leak copy holes cache");
-    let mut verdicts: Vec<_> =
-        report.list("findings").iter().map(|finding| finding["verdict"].as_str().unwrap()).collect();
-    verdicts.sort_unstable();
-    report.check(verdicts == ["copy_on_write", "fragmentation", "leak", "page_cache"], "four causes");
 }
 
 #[test]

@@ -141,3 +141,13 @@ fn diff_tells_a_fix_from_none() {
         );
     }
 }
+
+#[test]
+fn the_live_report_and_the_replay_are_the_same() {
+    let lab = Lab::new();
+    let mut job = lab.trainer("leak");
+    let tracer = lab.attach(&job, &format!("{EPOCH_LINE} --epochs 5"));
+    job.go();
+    let live = tracer.finish().said(0, &["epoch 1 ", "epoch 5 ", "trainer.c:"]);
+    assert_eq!(live.stdout, lab.report().verdict("leak").text);
+}
