@@ -156,7 +156,8 @@ fn storms_of_forks_and_threads_with_exceptions_and_longjmp() {
 
 #[test]
 fn a_main_thread_that_ends_first() {
-    let [attached, run] = both_modes("orphan,leak", "");
+    // With this budget the sampler takes every large block, so that the rate has no error.
+    let [attached, run] = both_modes("orphan,leak", "--budget 50%");
     run.verdict("leak").site(0, SOURCE, "kept").cause("live_heap", 2 * MIB);
     attached.notice("heap_unseen", "main thread").cause("live_heap", 2 * MIB);
     attached.check(attached["verdict"] == "leak" || attached["verdict"] == "inconclusive", "no clean bill");
