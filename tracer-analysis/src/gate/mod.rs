@@ -214,11 +214,15 @@ impl Decision {
         let rate = |(finding, ruling): &(&Finding, &mut Ruling)| {
             ruling.share * own(finding) * if finding.verdict.is_harmful() { with_minor } else { 1.0 }
         };
-        let per_epoch = growing.iter().map(rate).sum::<f64>().round();
-        let (rate, most, unit) = match limit {
-            Rate::PerEpoch(most) => (per_epoch, most, "epoch"),
-            Rate::PerHour(most) => (per_epoch * 3600.0 / report.pace.seconds, most, "hour"),
+        let (factor, most, unit) = match limit {
+            Rate::PerEpoch(most) => (1.0, most, "epoch"),
+            Rate::PerHour(most) => (3600.0 / report.pace.seconds, most, "hour"),
         };
+        // Growth that is not yet firm can keep a job from passing, but it cannot fail one.
+        if growing.iter().map(rate).sum::<f64>().round() * factor > most as f64 {
+            growing.retain(|(_, ruling)| ruling.status.fails());
+        }
+        let rate = growing.iter().map(rate).sum::<f64>().round() * factor;
         if rate <= most as f64 {
             tolerate(&mut growing);
             if unit == "epoch" && report.clock.is_arbitrary() && !timeline.snapshot.fixed_intervals {
@@ -226,7 +230,7 @@ impl Decision {
                      or --epoch-every, or a limit per hour, such as 100MiB/h.";
                 self.gaps.push(gap.into());
             }
-        } else if growing.iter().any(|(_, ruling)| ruling.status.fails()) {
+        } else {
             let [rate, most] = [rate as i64, most as i64].map(bytes);
             self.breaches.push(format!("{name} grows by {rate} per {unit}, above the limit of {most}."));
         }
