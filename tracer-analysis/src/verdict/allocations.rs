@@ -49,7 +49,7 @@ impl<'a> Judge<'a> {
         // A cache that is seen to have filled must not pass for growth in the noise of a sum.
         let (mut caches, mut falls) = (vec![0.0; self.explained.len()], vec![0.0; self.explained.len()]);
         for it in &stacks {
-            if has_filled(it) {
+            if has_filled(it) && !self.may_be_unsampled(it) {
                 (0..).zip(&mut caches).for_each(|(at, sum)| *sum += it.levels[it.trend.window.start.min(at)]);
             } else if is_falling(it) {
                 falls = minus(&falls, &it.levels);
@@ -79,6 +79,13 @@ impl<'a> Judge<'a> {
         }
         self.list_leaks(memory, leaks);
         self.list_rises(rises, &others, room);
+    }
+
+    /// Whether a sampled stack may only seem to have stopped, because RAM goes on growing at its earlier rate.
+    fn may_be_unsampled(&self, it: &Judged<'_>) -> bool {
+        let later = stats::rate(it.trend.within(&self.in_use)).mean;
+        it.parts.iter().any(|part| part.history.sampled)
+            && is_most(later, it.trend.bytes / it.trend.window.start as f64)
     }
 
     fn levels(&self, parts: &[Part<'_>]) -> Vec<f64> {

@@ -75,7 +75,9 @@ impl<'a> Judge<'a> {
             // No leak can be larger than the RAM that it would be in.
             self.answer.detection_limit = self.answer.detection_limit.min(direct.detection_limit);
         }
-        if direct.is_firm() && !is_most(unallocated.rate.mean, direct.rate.mean) {
+        let in_ledger = stats::rise(direct.within(&minus(&self.allocated, &self.explained)));
+        let is_allocated = !unallocated.grows() && is_most(in_ledger, direct.bytes);
+        if direct.is_firm() && (is_allocated || !is_most(unallocated.rate.mean, direct.rate.mean)) {
             // The ledger has this growth too, but its samples or counts are too noisy to make it firm.
             let shares =
                 self.by_gain(&self.finding(Verdict::Leak, Cause::Allocations, direct), &self.answer.findings);
