@@ -168,9 +168,9 @@ impl<'a> Judge<'a> {
             }
         }
         let total = |verdict| totals.get(&verdict).copied().unwrap_or(0.0);
-        answer
-            .findings
-            .sort_by_key(|it| (total(it.verdict) as i64, std::cmp::Reverse(it.verdict), size(it) as i64));
+        // A line's stack can change, as when CPython specialises a call, so leaks rank by their current rate.
+        let rank = |it: &Judged<'_>| size(it).max((it.rate() + it.holes.mean) * epochs) as i64;
+        answer.findings.sort_by_key(|it| (total(it.verdict) as i64, std::cmp::Reverse(it.verdict), rank(it)));
         // Their rate is counted, but small leaks that are negligible even together are not worth reading.
         let mut negligible = total(Verdict::Leak) / DWARFS;
         answer.findings.retain(|it| {
