@@ -184,8 +184,9 @@ impl<'a> Judge<'a> {
         let stopped =
             self.answer.findings.iter().filter(|it| !it.trend.is_rising() && it.memory != Memory::Device);
         let gained = stopped.map(|it| stats::rise(total.within(&it.levels))).fold(0.0, f64::max);
-        let is_notable = harmful > 0.0 && rest.low > 0.0 && DWARFS * DWARFS * rest.mean > harmful;
-        if is_notable && !is_most(gained, rest.mean * total.window.len() as f64) {
+        // The rest must matter by itself, since the kernel's figures are read a moment into the next epoch.
+        let beyond = rest.mean * total.window.len() as f64;
+        if harmful > 0.0 && rest.low > 0.0 && beyond >= MIN_GROWTH && !is_most(gained, beyond) {
             self.answer.rates.insert(Memory::Host, rest);
         }
         let unlisted = total.scaled((rest.mean - unsettled) / total.rate.mean);

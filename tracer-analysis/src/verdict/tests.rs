@@ -404,6 +404,20 @@ fn pages_of_unknown_origin_stay_unexplained() {
 }
 
 #[test]
+fn readings_that_catch_the_next_epochs_work_do_not_add_to_an_exact_rate() {
+    // Each reading has none, a quarter or all of the 2 MiB that the next epoch allocates.
+    for pattern in 0..3u32.pow(7) {
+        let mut trace = Trace::new();
+        for epoch in 0..7 {
+            let early = [0, 1 << 19, 2 << 20][(pattern / 3u32.pow(epoch) % 3) as usize];
+            trace.causes.live_heap = ((100 + 2 * u64::from(epoch)) << 20) + early;
+            trace.epochs(1, 2, 2);
+        }
+        assert_eq!(trace.check(Verdict::Leak).harmful_growth(false), 2 * MIB, "pattern {pattern}");
+    }
+}
+
+#[test]
 fn a_heap_that_settles_in_a_few_steps_is_not_fragmentation() {
     let mut trace = Trace::new();
     for step in [20, 0, 12, 0, 0, 9, 0, 0, 0, 15, 0, 0] {
