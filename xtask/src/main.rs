@@ -31,6 +31,8 @@ enum Verb {
     Setup,
     /// Run rustfmt, clippy, ruff and mypy, and check that the embedded objects match their source.
     Lint,
+    /// Run the tests that need no root: the unit tests, the replays and a share of the calibration.
+    Unit,
     /// Run all the end-to-end tests on this kernel. With `vm` first, run them on other kernels and processors, under QEMU.
     E2e {
         /// Passed to the test harness: a part of the names of the tests to run, for example.
@@ -98,15 +100,8 @@ enum Verb {
 fn perform(verb: Verb) -> Result<()> {
     match verb {
         Verb::Demo => suite::demo(),
-        Verb::Test => {
-            // Downloads leave the cores idle.
-            let installing = std::thread::spawn(tools::install_for_tests);
-            suite::build()?;
-            installing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-            lint::all()?;
-            suite::unit()?;
-            suite::end_to_end(&["--skip", "cases::", "--skip", "::long::"].map(String::from))
-        }
+        Verb::Test => suite::all(),
+        Verb::Unit => suite::unit(),
         Verb::Bench { tools, models, seconds } => bench::run(&tools, &models, seconds),
         Verb::Calibrate { flags } => suite::calibration("calibrate", flags),
         Verb::AddReplay { recordings } => suite::calibration(
@@ -127,7 +122,7 @@ fn perform(verb: Verb) -> Result<()> {
                 return vm::test(&filters[1..]);
             }
             tools::install_for_long_tests()?;
-            suite::end_to_end(&filters)
+            suite::end_to_end(&filters, || ())
         }
         Verb::BuildEmbedded => embedded::build(),
     }

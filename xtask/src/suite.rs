@@ -1,8 +1,9 @@
 //! Runs the demo and the tests.
 
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Command, Output, Stdio};
+use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, ensure};
 
@@ -30,18 +31,53 @@ pub(crate) fn calibration(verb: &str, arguments: Vec<impl AsRef<OsStr>>) -> Resu
 }
 
 pub(crate) fn unit() -> Result<()> {
-    without_skips(&mut cargo(&format!("{TESTS} --lib --bins --test cli --test replays --test generated")))
+    without_skips(
+        &mut cargo(&format!("{TESTS} --lib --bins --test cli --test replays --test generated")),
+        || (),
+    )
 }
 
-pub(crate) fn end_to_end(filters: &[String]) -> Result<()> {
+/// What CI runs. The end-to-end tests leave the cores idle for much of their time, which the other checks use.
+pub(crate) fn all() -> Result<()> {
+    // Downloads leave the cores idle too.
+    let installing = thread::spawn(tools::install_for_tests);
+    build()?;
+    join(installing)?;
+    let mut others = None;
+    let filters = ["--skip", "cases::", "--skip", "::long::"].map(String::from);
+    // Cargo builds one thing at a time, so the others wait until the end-to-end tests have been built.
+    let outcome = end_to_end(&filters, || others = Some(thread::spawn(|| ["lint", "unit"].map(when_idle))));
+    others.into_iter().flat_map(join).map(show).fold(outcome, Result::and)
+}
+
+fn join<T>(thread: JoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// Runs another verb on CPU time that nothing else wants, and keeps its output.
+fn when_idle(verb: &'static str) -> (&'static str, io::Result<Output>) {
+    // The tests' build replaces this program's file, and the link in /proc outlasts that.
+    let xtask = format!("/proc/{}/exe", std::process::id());
+    (verb, command("sh").args(["-c", r#"exec chrt --idle 0 "$0" "$1" 2>&1"#, &xtask, verb]).output())
+}
+
+fn show((verb, output): (&str, io::Result<Output>)) -> Result<()> {
+    let output = output.context("cannot start sh")?;
+    io::stdout().write_all(&output.stdout)?;
+    ensure!(output.status.success(), "`cargo xtask {verb}` failed");
+    Ok(())
+}
+
+/// Calls `started` once they have been built.
+pub(crate) fn end_to_end(filters: &[String], started: impl FnOnce()) -> Result<()> {
     // Only the tests are elevated, so that the build's files stay the user's.
     let sudo = ["sudo", "--preserve-env=LEAKLINE_CACHE,LEAKLINE_BINARIES"].map(String::from);
     // Most of them wait for epochs to pass, which would leave cores idle.
-    let threads = std::thread::available_parallelism().map_or(1, usize::from) * 3 / 2;
+    let threads = thread::available_parallelism().map_or(1, usize::from) * 3 / 2;
     build()?;
     let mut tests = end_to_end_under(if is_root() { &[] } else { &sudo });
     tests.env("LEAKLINE_CACHE", tools::cache()?).env("LEAKLINE_BINARIES", target_dir().join("release"));
-    without_skips(tests.env("RUST_TEST_THREADS", threads.to_string()).arg("--").args(filters))
+    without_skips(tests.env("RUST_TEST_THREADS", threads.to_string()).arg("--").args(filters), started)
 }
 
 /// `cargo test` for the end-to-end tests, which `runner` starts.
@@ -53,11 +89,14 @@ pub(crate) fn end_to_end_under(runner: &[String]) -> Command {
     tests
 }
 
-/// Runs `cargo test`, and fails as well if a test was ignored or none ran.
-pub(crate) fn without_skips(tests: &mut Command) -> Result<()> {
+/// Runs `cargo test`, and fails as well if a test was ignored or none ran. Calls `started` at its first output.
+pub(crate) fn without_skips(tests: &mut Command, started: impl FnOnce()) -> Result<()> {
     let mut child = tests.stdout(Stdio::piped()).spawn().context("cannot start cargo")?;
     let (mut passed, mut ignored) = (0, 0);
-    for line in BufReader::new(child.stdout.take().context("cargo has no output")?).split(b'\n') {
+    let mut output = BufReader::new(child.stdout.take().context("cargo has no output")?);
+    output.fill_buf()?;
+    started();
+    for line in output.split(b'\n') {
         let line = String::from_utf8_lossy(&line?).into_owned();
         println!("{line}");
         if line.starts_with("test result:") {

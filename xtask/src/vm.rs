@@ -84,7 +84,10 @@ impl Machine {
         }
         build.run()?;
         tests.env("LEAKLINE_CACHE", cache).env("LEAKLINE_BINARIES", binaries.join("release"));
-        suite::without_skips(tests.env("RUST_TEST_THREADS", "1").args(["--", "--nocapture"]).args(filters))
+        suite::without_skips(
+            tests.env("RUST_TEST_THREADS", "1").args(["--", "--nocapture"]).args(filters),
+            || (),
+        )
     }
 
     /// Installs QEMU, and unpacks the guest's packages.
