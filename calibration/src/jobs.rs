@@ -122,7 +122,8 @@ impl<'a> Generator<'a> {
             Evidence::Exact => vec![0.0; resident.len()],
             Evidence::Sampled => {
                 // The error goes with the blocks, so freeing some of them takes that share of it away.
-                let (weight, mut error) = (self.magnitude(1024.0..MIB / 4.0), 0.0);
+                let (weight, mut error) =
+                    (self.magnitude(1024.0..job.evidence.max_sample_bytes() as f64), 0.0);
                 let errors = resident.array_windows().map(|&[from, to]| {
                     error = if to < from { error * (to / from).clamp(0.0, 1.0) } else { error };
                     error += self.normal()
@@ -147,7 +148,7 @@ impl<'a> Generator<'a> {
             (self.magnitude(100.0 * MIB..200.0 * 1024.0 * MIB), self.magnitude(1.0..10_001.0) as usize);
         // A larger job has larger batches, though not in proportion.
         let scale = (size / (400.0 * MIB)).sqrt();
-        let [in_flight, holes] = self
+        let [in_flight, other_pages, holes] = self
             .noise
             .pages(&mut self.rng, epochs + 1)
             .map(|levels| levels.iter().map(|level| level * scale).collect());
@@ -163,6 +164,7 @@ impl<'a> Generator<'a> {
             stacks: Vec::new(),
             quiet_sites: sites - 1 - busy,
             in_flight,
+            other_pages,
             holes,
             arena: vec![0.0; epochs + 1],
             buffer: None,

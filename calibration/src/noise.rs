@@ -23,8 +23,8 @@ const LEAST_SWING: f64 = 256.0 * 1024.0;
 pub struct Noise {
     /// What one stack had live at each epoch's end.
     stacks: Vec<Vec<f64>>,
-    /// At each walk of one job: its RAM in use beyond its ledger, and its heap's holes.
-    pages: Vec<[Vec<f64>; 2]>,
+    /// At each walk of one job: its heap in use and its other pages, each beyond its ledger, and its heap's holes.
+    pages: Vec<[Vec<f64>; 3]>,
 }
 
 fn above_lowest(levels: &[f64]) -> Vec<f64> {
@@ -55,23 +55,26 @@ impl Noise {
             _ => None,
         });
         let spans = Vec::from_iter(whole.skip(WARM_UP));
-        let (mut stacks, mut live) = (BTreeMap::<_, Vec<f64>>::new(), 0.0);
-        let (mut in_use, mut holes) = (Vec::new(), Vec::new());
+        let (mut stacks, mut in_heap, mut outside) = (BTreeMap::<_, Vec<f64>>::new(), 0.0, 0.0);
+        let mut pages = [const { Vec::new() }; 3];
         for (at, span) in spans.iter().enumerate() {
             for delta in span.deltas.iter().filter(|delta| delta.pool.is_in_ram()) {
                 let levels =
                     stacks.entry((delta.stack, delta.class)).or_insert_with(|| vec![0.0; spans.len()]);
                 levels[at..].iter_mut().for_each(|level| *level += delta.amount.growth() as f64);
-                live += delta.amount.growth() as f64;
+                let live = if delta.pool.is_in_heap() { &mut in_heap } else { &mut outside };
+                *live += delta.amount.growth() as f64;
             }
             if let Some(causes) = span.footprint.causes {
-                in_use.push((causes.host_bytes() - causes.allocator_slack) as f64 - live);
-                holes.push(causes.allocator_slack as f64);
+                let heap = causes.live_heap + causes.opaque_heap + causes.copy_on_write + causes.unclassified;
+                let other = causes.host_bytes() - causes.allocator_slack - heap;
+                let levels = [heap as f64 - in_heap, other as f64 - outside, causes.allocator_slack as f64];
+                pages.iter_mut().zip(levels).for_each(|(series, level)| series.push(level));
             }
         }
         let stacks = stacks.values().map(|levels| above_lowest(levels));
         self.stacks.extend(stacks.filter(|levels| levels.iter().any(|&level| level >= LEAST_SWING)));
-        self.pages.extend((holes.len() > BLOCK).then(|| [above_lowest(&in_use), above_lowest(&holes)]));
+        self.pages.extend((pages[0].len() > BLOCK).then(|| pages.map(|levels| above_lowest(&levels))));
     }
 
     /// So many levels of one noisy stack.
@@ -80,8 +83,8 @@ impl Noise {
         positions(rng, levels.len(), count).into_iter().map(|at| levels[at]).collect()
     }
 
-    /// So many levels of one job's RAM in use beyond its ledger, and of its heap's holes.
-    pub fn pages(&self, rng: &mut impl Rng, count: usize) -> [Vec<f64>; 2] {
+    /// So many levels of one job's heap in use and its other pages, each beyond its ledger, and of its heap's holes.
+    pub fn pages(&self, rng: &mut impl Rng, count: usize) -> [Vec<f64>; 3] {
         let series = self.pages.choose(rng).expect("there is noise");
         let positions = positions(rng, series[0].len(), count);
         series.each_ref().map(|levels| positions.iter().map(|&at| levels[at]).collect())

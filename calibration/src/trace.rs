@@ -16,6 +16,17 @@ pub enum Evidence {
     Counted,
 }
 
+impl Evidence {
+    /// The most bytes that one block stands for, or 0 where no blocks are followed.
+    pub fn max_sample_bytes(self) -> u64 {
+        match self {
+            Self::Exact => 1,
+            Self::Sampled => 256 << 10,
+            Self::Counted => 0,
+        }
+    }
+}
+
 /// One stack. Each series has a level for every boundary.
 #[derive(Clone, Debug)]
 pub struct Stack {
@@ -44,6 +55,8 @@ pub struct Job {
     pub quiet_sites: usize,
     /// What walks find in the heap beyond the ledger.
     pub in_flight: Vec<f64>,
+    /// The same outside the heap.
+    pub other_pages: Vec<f64>,
     /// The heap's holes.
     pub holes: Vec<f64>,
     /// The resident part of an allocator's arena.
@@ -68,7 +81,7 @@ impl Job {
         Causes {
             live_heap: (self.size + sum(false) + self.in_flight[at] + filled) as u64,
             allocator_slack: self.holes[at] as u64,
-            mappings: (sum(true) + self.arena[at]) as u64,
+            mappings: (sum(true) + self.other_pages[at] + self.arena[at]) as u64,
             ..Causes::default()
         }
     }
@@ -168,6 +181,10 @@ impl Job {
                 end_seconds: index as f64,
                 footprint: self.footprint(index),
                 deltas: self.deltas(index),
+                counters: Counters {
+                    max_sample_bytes: self.evidence.max_sample_bytes(),
+                    ..Counters::default()
+                },
                 ..Span::default()
             };
             let label = format!("Epoch {}", (index - 1) % self.run_length + 1);

@@ -64,12 +64,14 @@ pub struct Steering {
     pub mappings: Dial,
     /// About what the sampler has cost the job, in seconds.
     pub spent: f64,
+    /// The most bytes that one block has stood for, where others were passed over.
+    pub max_sample_bytes: u64,
 }
 
 impl Default for Steering {
     fn default() -> Self {
         let (faults, mappings) = (Dial::new(FAULT_RARITIES), Dial::new(MAPPING_SHIFTS));
-        Self { demand: vec![0.0; CLASSES], seconds: 0.0, faults, mappings, spent: 0.0 }
+        Self { demand: vec![0.0; CLASSES], seconds: 0.0, faults, mappings, spent: 0.0, max_sample_bytes: 0 }
     }
 }
 
@@ -80,6 +82,9 @@ impl Steering {
         let blocks = 2f64.powi(rarity.min(MAX_RARITY.into()) as i32);
         self.demand[sampling::class(size)] += cost * blocks;
         self.spent += cost + PASSED_SECONDS * blocks;
+        if rarity > 0 {
+            self.max_sample_bytes = self.max_sample_bytes.max((size as f64 * blocks) as u64);
+        }
     }
 
     /// The budget is down to its share of the job's running time, which is `activity` of the elapsed.

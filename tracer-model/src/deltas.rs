@@ -95,6 +95,11 @@ impl Pool {
     pub const ESTIMATED: [(Self, Self); 3] =
         [(Self::Heap, Self::Kept), (Self::Device, Self::KeptOnDevice), (Self::Pooled, Self::KeptInPool)];
 
+    /// Whether its pages are those of malloc's heap.
+    pub fn is_in_heap(self) -> bool {
+        matches!(self, Self::Heap | Self::Pooled)
+    }
+
     /// Whether this is a pool of allocations in RAM.
     pub fn is_in_ram(self) -> bool {
         !self.is_clue() && self != Self::Device

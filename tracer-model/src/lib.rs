@@ -126,6 +126,8 @@ pub struct Counters {
     pub uncounted_cache: u64,
     /// Refusals that came too fast to be listed.
     pub unlisted_refusals: u64,
+    /// The most bytes that one sampled block of the heap has stood for, or 0 where a recording does not say.
+    pub max_sample_bytes: u64,
 }
 
 /// What tracing has cost the job so far.

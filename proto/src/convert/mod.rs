@@ -77,7 +77,8 @@ same_fields!(
 same_fields!(Notice: code, message, weakens_evidence);
 same_fields!(
     Counters: events, lost_events, stacks, complete_stacks, lost_stacks, lost_output, merged_epochs,
-    untraced_processes, untracked_mappings, thinnings, cache_resets, uncounted_cache, unlisted_refusals
+    untraced_processes, untracked_mappings, thinnings, cache_resets, uncounted_cache, unlisted_refusals,
+    max_sample_bytes
 );
 
 /// The wire form of an update.

@@ -271,6 +271,11 @@ impl Timeline {
         self.histories.iter().chain(self.estimated.get_or_init(attribute))
     }
 
+    /// Whether the budget has turned the heap's probes off, so that it is only counted by size.
+    pub(crate) fn is_counted(&self) -> bool {
+        self.overhead.is_some_and(|it| it.estimated_since.is_some())
+    }
+
     /// How many points count. A job falls apart after a kill, unless it carries on for longer than it had run.
     pub(crate) fn judged_points(&self) -> usize {
         if let Some(Narrowed { points, left_out: [_, (1..)], .. }) = &self.narrowed {

@@ -6,7 +6,8 @@ use tracer_model::{Buffers, Causes, Memory, Pool};
 use super::Judge;
 use super::finding::{Judged, total_rate};
 use super::kinds::{Cause, Verdict};
-use crate::constants::{DWARFS, MIN_EPOCHS, MIN_GROWTH, THRASHING, is_most};
+use super::resident::outside_heap;
+use crate::constants::{DWARFS, FIRM, MIN_EPOCHS, MIN_GROWTH, THRASHING, is_most};
 use crate::series::sites::{self, Kind, Site};
 use crate::stats::{self, Test, Trend, minus};
 
@@ -62,15 +63,35 @@ impl<'a> Judge<'a> {
         Some(filled)
     }
 
+    /// Whether the ledger cannot have missed growth that matters in the heap, so that only other pages can hide a leak.
+    fn sees_whole_heap(&self) -> bool {
+        let timeline = self.boundaries.timeline;
+        let unsampled = -FIRM.ln() * timeline.counters.max_sample_bytes as f64;
+        (1.0..MIN_GROWTH).contains(&unsampled)
+            && !(self.in_use.is_empty()
+                || self.ledger_incomplete
+                || timeline.is_counted()
+                || timeline.snapshot.is_blind())
+    }
+
     /// Judges the RAM in use that the findings so far do not account for.
     fn weigh_resident(&mut self, in_use: &[f64]) {
         let unexplained = minus(in_use, &self.explained);
         // Taking the whole ledger away also takes away the noise that it shares with RAM.
-        let (direct, unallocated) = (
+        let (direct, mut unallocated) = (
             self.fit(&unexplained, Test::SETTLING),
             self.fit_both(&minus(in_use, &self.allocated), &unexplained),
         );
-        self.raise_limit(unallocated.detection_limit);
+        let mut limit = unallocated.detection_limit;
+        if self.sees_whole_heap() && !self.has(|verdict| verdict <= Verdict::Inconclusive) {
+            let (pages, in_heap) = (outside_heap(self.boundaries), self.boundaries.live(Pool::is_in_heap));
+            let outside = self.fit_both(&minus(&pages, &minus(&self.allocated, &in_heap)), &pages);
+            limit = limit.min(outside.detection_limit);
+            if outside.is_rising() && outside.matters() && !unallocated.is_firm() {
+                unallocated = outside;
+            }
+        }
+        self.raise_limit(limit);
         if !self.in_use.is_empty() {
             // No leak can be larger than the RAM that it would be in.
             self.answer.detection_limit = self.answer.detection_limit.min(direct.detection_limit);
@@ -100,9 +121,8 @@ impl<'a> Judge<'a> {
             is_most(stats::rise(&self.boundaries.walked(cause)[..=it.trend.window.end]), it.trend.bytes)
         };
         // In a heap that cannot be read, holes look like blocks; and counts of a large heap can fall behind it.
-        let is_counted = self.boundaries.timeline.overhead.is_some_and(|it| it.estimated_since.is_some());
         let is_unknown = is_mostly(|causes| causes.opaque_heap.saturating_add(causes.unclassified))
-            || is_counted && is_mostly(|causes| causes.live_heap);
+            || self.boundaries.timeline.is_counted() && is_mostly(|causes| causes.live_heap);
         let (are_stacks, is_shared) =
             (is_mostly(|causes| causes.thread_stacks), is_mostly(|causes| causes.shared));
         let is_blind = self.boundaries.timeline.snapshot.is_blind();
@@ -135,7 +155,7 @@ impl<'a> Judge<'a> {
         // The heap beyond its blocks is steadier than the holes, which a walk meets at some point of a step.
         let heap =
             minus(&self.boundaries.walked(|it| it.live_heap.saturating_add(it.allocator_slack)), filled);
-        let beyond = minus(&heap, &self.boundaries.live(|pool| matches!(pool, Pool::Heap | Pool::Pooled)));
+        let beyond = minus(&heap, &self.boundaries.live(Pool::is_in_heap));
         let blocks_fill =
             self.answer.findings.iter().any(|it| it.cause == Cause::Filling && it.ceiling.is_none());
         let all = self.finding(

@@ -27,6 +27,12 @@ pub(super) fn in_use(boundaries: &Boundaries<'_>) -> Vec<f64> {
     }
 }
 
+/// The pages outside the heap. They are hardly affected by what is in flight, so they are the sharper measure.
+pub(super) fn outside_heap(boundaries: &Boundaries<'_>) -> Vec<f64> {
+    let kinds = |it: &Causes| [it.python_objects, it.mappings, it.shared, it.thread_stacks, it.swap];
+    boundaries.walked(|it| kinds(it).into_iter().fold(0, u64::saturating_add))
+}
+
 /// `2.0 MiB per epoch, most at train.py:88`, for findings that are worth a remark.
 pub(super) fn rate_and_place(findings: &[Judged<'_>]) -> Option<String> {
     let place = match findings.iter().max_by_key(|it| it.rate() as i64)?.site() {
@@ -93,15 +99,8 @@ impl<'a> Judge<'a> {
             }
             other => other.map_or(Pool::Heap, |(_, pool)| pool),
         };
-        // The pages outside the heap are hardly affected by what is in flight, so they are the sharper measure.
-        let outside = |it: &Causes| {
-            [it.python_objects, it.mappings, it.shared, it.thread_stacks, it.swap]
-                .into_iter()
-                .fold(0, u64::saturating_add)
-        };
-        let mut measured =
-            Vec::from_iter(leaks.extract_if(.., |it| !matches!(pool(it), Pool::Heap | Pool::Pooled)));
-        let mut cut = limit_to(&mut measured, &self.boundaries.walked(outside));
+        let mut measured = Vec::from_iter(leaks.extract_if(.., |it| !pool(it).is_in_heap()));
+        let mut cut = limit_to(&mut measured, &outside_heap(self.boundaries));
         // Blocks may be going into room that a pool, or a heap that cannot be read, had in RAM already.
         let is_readable = !self.in_use.is_empty() && !self.ledger_incomplete;
         measured.extend(leaks.extract_if(.., |it| is_readable && pool(it) == Pool::Heap));
