@@ -50,6 +50,9 @@ pub(crate) const THRASHING: f64 = 0.05;
 /// less has not failed, and a job that ends so soon after a failed allocation has died of it.
 pub(crate) const SHUTDOWN_SECONDS: f64 = 30.0;
 
+/// Ticks are never quite regular, so stretches of time are equal if one is this share of another.
+pub(crate) const EVEN_SHARE: f64 = 0.8;
+
 /// How many series, and how many levels over all of them, are judged one stack at a time. This bounds a report's
 /// time to some tenths of a second. The stacks that move least are then judged only in their sum.
 pub(crate) const MAX_SERIES: usize = 2000;

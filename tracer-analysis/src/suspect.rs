@@ -77,13 +77,7 @@ impl Suspects {
 
     fn fastest(&mut self, window: &Boundaries<'_>, groups: &[Group<'_>], seconds: f64) -> Option<Suspect> {
         let (timeline, span) = (window.timeline, window.span());
-        let heaviest = |group: &Group<'_>| {
-            group
-                .parts
-                .iter()
-                .max_by_key(|part| part.history.change(&span).growth())
-                .map(|part| (part.stack, part.pool))
-        };
+        let heaviest = |group: &Group<'_>| sites::heaviest(&group.parts, &span);
         let is_candidate = |group: &&Group<'_>| {
             matches!(group.kind, Kind::Allocated(_))
                 && group.site.is_named()

@@ -142,6 +142,15 @@ mod tests {
     }
 
     #[test]
+    fn only_a_thinned_block_stands_for_others() {
+        let mut steering = Steering::default();
+        [(1 << 30, 0), (4096, 3), (48, 6)]
+            .into_iter()
+            .for_each(|(size, rarity)| steering.block(size, rarity, false));
+        assert_eq!(steering.max_sample_bytes, 8 * 4096);
+    }
+
+    #[test]
     fn bursts_that_fit_the_share_are_not_thinned_at_the_start() {
         let mut steering = Steering::default();
         for seconds in [0.01].into_iter().chain([0.1; 50]) {

@@ -5,7 +5,7 @@ use std::ops::{Range, RangeInclusive};
 
 use tracer_model::{Amount, Causes, Clock, DeviceUse, Ending, Footprint, Gpu, Pool};
 
-use crate::constants::{DWARFS, EXCEEDS, MIN_EPOCHS, MIN_GROWTH, SHUTDOWN_SECONDS};
+use crate::constants::{DWARFS, EVEN_SHARE, EXCEEDS, MIN_EPOCHS, MIN_GROWTH, SHUTDOWN_SECONDS};
 use crate::stats::median;
 use crate::timeline::{History, Point, Timeline};
 
@@ -78,6 +78,11 @@ impl<'a> Boundaries<'a> {
     /// The point at each boundary.
     pub(crate) fn at(&self) -> impl DoubleEndedIterator<Item = &'a Point> {
         self.points.iter().map(|&point| &self.timeline.points[point])
+    }
+
+    /// The first boundary at or after a point.
+    fn next(&self, point: u32) -> usize {
+        self.points.partition_point(|&boundary| boundary < point as usize)
     }
 
     /// One of the kernel's figures at each boundary.
@@ -174,12 +179,8 @@ impl<'a> Boundaries<'a> {
     /// Whether the trace went on for so long after these epochs that they no longer speak for it.
     fn is_stale(&self, end: usize) -> bool {
         let since = self.timeline.points[end - 1].seconds - self.timeline.points[self.span().end - 1].seconds;
-        since
-            > if self.clock.is_arbitrary() {
-                self.seconds() / EXCEEDS
-            } else {
-                (EXCEEDS * self.seconds()).max(SHUTDOWN_SECONDS)
-            }
+        let own = self.seconds();
+        since > if self.clock.is_arbitrary() { own / EXCEEDS } else { (EXCEEDS * own).max(SHUTDOWN_SECONDS) }
     }
 
     /// Ticks get sparser as an epoch wears on, so the widest gap sets the interval.
@@ -188,7 +189,7 @@ impl<'a> Boundaries<'a> {
         let step = within.clone().skip(1).map(|index| time(index) - time(index - 1)).fold(0.0, f64::max);
         let mut points: Vec<usize> = Vec::new();
         for index in within {
-            if points.last().is_none_or(|&last| time(index) - time(last) >= 0.8 * step && step > 0.0) {
+            if points.last().is_none_or(|&last| time(index) - time(last) >= EVEN_SHARE * step && step > 0.0) {
                 points.push(index);
             }
         }
@@ -221,12 +222,9 @@ impl<'a> Boundaries<'a> {
     ) -> Vec<(usize, i64)> {
         let (span, mut changes) = (self.span(), Vec::new());
         for (history, factor) in histories {
-            changes.extend(history.within(&span).iter().map(|&(point, amount)| {
-                (
-                    self.points.partition_point(|&end| end < point as usize) - 1,
-                    amount.growth() as f64 * factor,
-                )
-            }));
+            let each = history.within(&span).iter();
+            changes
+                .extend(each.map(|&(point, amount)| (self.next(point) - 1, amount.growth() as f64 * factor)));
         }
         changes.sort_by_key(|&(epoch, _)| epoch);
         let sums = changes.chunk_by(|a, b| a.0 == b.0);
@@ -243,9 +241,7 @@ impl<'a> Boundaries<'a> {
     ) -> Vec<f64> {
         let mut levels = vec![0.0; self.points.len()];
         for &(point, amount) in histories.into_iter().flat_map(|history| &history.changes) {
-            if let Some(level) =
-                levels.get_mut(self.points.partition_point(|&boundary| boundary < point as usize))
-            {
+            if let Some(level) = levels.get_mut(self.next(point)) {
                 *level += measure(amount) as f64;
             }
         }

@@ -23,6 +23,11 @@ impl Part<'_> {
     }
 }
 
+/// The stack and pool of the part that gained most at some points.
+pub(crate) fn heaviest(parts: &[Part<'_>], points: &Range<usize>) -> Option<(StackId, Pool)> {
+    parts.iter().max_by_key(|part| part.history.change(points).growth()).map(|part| (part.stack, part.pool))
+}
+
 /// A line; or, without one, a function; or, without that, an address.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Site<'a> {

@@ -31,6 +31,10 @@ pub(crate) fn rise(levels: &[f64]) -> f64 {
     known(levels).next_back().zip(known(levels).next()).map_or(0.0, |(last, first)| last.1 - first.1)
 }
 
+pub(crate) fn plus(levels: &[f64], other: &[f64]) -> Vec<f64> {
+    levels.iter().zip(other).map(|(level, other)| level + other).collect()
+}
+
 pub(crate) fn minus(levels: &[f64], other: &[f64]) -> Vec<f64> {
     levels.iter().zip(other).map(|(level, other)| level - other).collect()
 }

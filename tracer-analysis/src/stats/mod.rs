@@ -15,7 +15,7 @@ use std::ops::Range;
 
 pub use changes::median;
 use changes::{Change, gain, length};
-pub(crate) use changes::{largest_drop, minus, rise};
+pub(crate) use changes::{largest_drop, minus, plus, rise};
 use regression::estimate;
 pub(crate) use trend::{Rate, Shape, Trend};
 pub(crate) use window::Test;
@@ -62,7 +62,6 @@ fn fit_run(all: &[Change], test: Test) -> Trend {
     let regained = largest_drop(after.iter().map(|change| -change.bytes));
     let regrows = !after.is_empty() && is_most(regained, run.bytes.min(run.rate.mean * length(after)));
     match () {
-        () if whole.is_firm() && !after.is_empty() => whole,
         () if is_released && regrows => Trend { tooth: run.bytes, ..whole },
         () if is_released && after.len() <= fall => Trend { is_released, ..run },
         () => whole,

@@ -8,7 +8,7 @@ use statrs::distribution::{ContinuousCDF, StudentsT};
 
 use super::changes::{Change, mean_rate};
 use super::trend::Rate;
-use crate::constants::{DWARFS, EVIDENCE, EXCEEDS, LIKELY, NOISE_MODELS};
+use crate::constants::{DWARFS, EVIDENCE, LIKELY, NOISE_MODELS};
 
 /// A rate in bytes per epoch, with its standard error.
 #[derive(Clone, Copy, Debug)]
@@ -123,28 +123,20 @@ pub(super) fn drift(changes: &[Change]) -> Option<Estimate> {
 /// The position of the first change at a new rate, if there is a new rate. At least two changes have it.
 ///
 /// Both parts share one variance, so the wait for the next of some irregular steps is not taken for their end.
-/// Only a start-up that is much shorter than the rest may be noisier.
 pub(super) fn change_point(changes: &[Change]) -> Option<usize> {
     let (count, mean) = (changes.len(), mean_rate(changes));
     let size = changes.iter().map(|change| change.bytes.abs()).sum::<f64>() / count as f64;
     // Rates within about a hundredth of each other are the same, however exactly they were measured.
     let least_variance = (size / DWARFS / DWARFS).powi(2) + 1.0;
     let freedom = count.checked_sub(2).filter(|&freedom| freedom > 1)? as f64;
-    let cost = |residual: f64, length: usize| {
-        freedom * length as f64 / count as f64 * (residual / length as f64 + least_variance).ln()
-    };
+    let cost = |residual: f64| freedom * (residual / count as f64 + least_variance).ln();
     let (mut unchanged, mut best) = (f64::MAX, (f64::MAX, 0));
     for walk in walk_shares(count) {
         let heads = Vec::from_iter(running_sums(changes.iter(), mean, walk));
-        unchanged =
-            unchanged.min(cost(heads[count - 1].residual(), count) + heads[count - 1].log_determinant);
+        unchanged = unchanged.min(cost(heads[count - 1].residual()) + heads[count - 1].log_determinant);
         for (at, tail) in (1..count).rev().zip(running_sums(changes.iter().rev(), mean, walk)).skip(1) {
-            let (before, after, length) = (heads[at - 1].residual(), tail.residual(), count - at);
-            let mut split = cost(before + after, count);
-            if EXCEEDS * at as f64 <= length as f64 && before / at as f64 > after / length as f64 {
-                split = split.min(cost(before, at) + cost(after, length) + 2.0 * EVIDENCE);
-            }
-            split += heads[at - 1].log_determinant + tail.log_determinant;
+            let head = heads[at - 1];
+            let split = cost(head.residual() + tail.residual()) + head.log_determinant + tail.log_determinant;
             if split < best.0 {
                 best = (split, at);
             }

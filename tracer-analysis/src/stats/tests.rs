@@ -45,6 +45,21 @@ fn a_cache_that_is_full_has_stopped() {
 }
 
 #[test]
+fn growth_that_turns_noisy_has_not_stopped() {
+    let gains = [stretches(&[(20, 4.0)]), vec![-1.0, 2.0, -2.0, 1.0]].concat();
+    assert!(matches!(trend(&gains).shape, Shape::Unsettled { .. }), "{:?}", trend(&gains));
+}
+
+#[test]
+fn the_limit_allows_for_a_leak_within_one_run() {
+    let (flat, runs) = (levels(&[0.0; 40]), [0..10, 10..20, 20..30, 30..40]);
+    assert_eq!(
+        [&[][..], &runs].map(|runs| fit(&flat, runs, Test::ALONE).detection_limit),
+        [0.1 * MIB, 0.4 * MIB]
+    );
+}
+
+#[test]
 fn one_odd_reading_changes_nothing() {
     assert_grows(&trend(&stretches(&[(6, 2.0), (1, 90.0), (1, -86.0), (6, 2.0)])), 2.0);
     assert_grows(&trend(&stretches(&[(12, 2.0), (1, -24.0)])), 2.0);

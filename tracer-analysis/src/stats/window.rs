@@ -34,7 +34,7 @@ pub(super) fn fit_since(all: &[Change], start: usize, test: Test) -> Trend {
         (_, Shape::Growing) => later,
         (true, _) if is_no_slower => whole,
         (true, _) if may_go_on => Trend { shape: Shape::Unsettled { needed }, bytes: whole.bytes, ..later },
-        (false, Shape::Flat) if needed < MIN_EPOCHS => whole,
+
         _ => later,
     }
 }

@@ -10,12 +10,12 @@ use tracer_model::units::bytes;
 use tracer_model::{Amount, Memory, Pool};
 
 use super::Judge;
-use super::finding::{Judged, total_rate};
+use super::finding::{Judged, total_levels, total_rate};
 use super::kinds::{Cause, Verdict};
 use super::resident::{limit_to, rate_and_place};
 use crate::constants::{DWARFS, MAX_LEVELS, MAX_SERIES, MIN_EPOCHS, MIN_GROWTH, is_most};
 use crate::series::sites::{self, Group, Kind, Part, Site};
-use crate::stats::{self, Test, minus};
+use crate::stats::{self, Test, Trend, minus, plus};
 
 fn is_leak(finding: &Judged<'_>) -> bool {
     finding.trend.grows() && finding.site() != Some(Site::Older)
@@ -47,17 +47,15 @@ impl<'a> Judge<'a> {
         let sites = self.judge_apart(memory, sites);
 
         // A cache that is seen to have filled must not pass for growth in the noise of a sum.
-        let (mut caches, mut falls) = (vec![0.0; self.explained.len()], vec![0.0; self.explained.len()]);
-        for it in &stacks {
-            if has_filled(it) && !self.may_be_unsampled(it) {
-                (0..).zip(&mut caches).for_each(|(at, sum)| *sum += it.levels[it.trend.window.start.min(at)]);
-            } else if is_falling(it) {
-                falls = minus(&falls, &it.levels);
-            }
+        let count = self.boundaries.points.len();
+        let mut caches = vec![0.0; count];
+        for it in stacks.iter().filter(|it| has_filled(it) && !self.may_be_unsampled(it)) {
+            (0..).zip(&mut caches).for_each(|(at, sum)| *sum += it.levels[it.trend.window.start.min(at)]);
         }
+        let falls = total_levels(stacks.iter().filter(|it| is_falling(it) && !has_filled(it)), count);
         let (mut leaks, mut rises): (Vec<_>, Vec<_>) = sites.into_iter().chain(stacks).partition(is_leak);
-        let all = self.boundaries.live(|pool| Kind::of(pool) == Kind::Allocated(memory));
-        let others = leaks.iter().fold(all, |rest, leak| minus(&rest, &leak.levels));
+        let leaked = total_levels(&leaks, count);
+        let others = minus(&self.boundaries.live(|pool| Kind::of(pool) == Kind::Allocated(memory)), &leaked);
         let (room, others) =
             (stats::rise(&others), self.judge_sum(memory, minus(&others, &caches), Test::SETTLING));
         let noisy = rises.iter().chain([&others]).filter(|it| !it.trend.grows());
@@ -66,15 +64,15 @@ impl<'a> Judge<'a> {
         let scattered = self.by_gain(&others, &leaks);
 
         // A cache that one stack filled and another refills has not made the job larger.
-        let net = leaks.iter().fold(falls, |sum, leak| minus(&sum, &leak.levels));
-        if let Some(cut) = rate_and_place(&limit_to(&mut leaks, &Vec::from_iter(net.iter().map(|it| -it)))) {
+
+        if let Some(cut) = rate_and_place(&limit_to(&mut leaks, &plus(&leaked, &falls))) {
             self.answer.remarks.push(format!(
                 "Some sites gain {cut}, but as much is freed elsewhere: new memory is replacing old."
             ));
         }
         if others.trend.grows() { &mut leaks } else { &mut rises }.extend(scattered);
         if matches!(memory, Memory::Host | Memory::Shared) {
-            self.explained = self.explained.iter().zip(caches).map(|(sum, more)| sum + more).collect();
+            self.explained = plus(&self.explained, &caches);
             rises.extend(self.limit_to_ram(&mut leaks));
         }
         self.list_leaks(memory, leaks);
@@ -116,9 +114,9 @@ impl<'a> Judge<'a> {
         let most = (MAX_LEVELS / (self.explained.len() + 1)).min(MAX_SERIES) + 1;
         let remark =
             format!("Too many stacks change to judge each alone, so all but {most} were judged together.");
-        self.answer
-            .remarks
-            .extend((moving.len() > most && !self.answer.remarks.contains(&remark)).then_some(remark));
+        if moving.len() > most && !self.answer.remarks.contains(&remark) {
+            self.answer.remarks.push(remark);
+        }
         moving.truncate(most);
         // Only a noisy series can raise a false alarm, and a smaller one only a part of one as large.
         let noisy = Vec::from_iter(moving.iter().filter(|(_, fall, ..)| *fall > 0.0).map(|(rise, ..)| *rise));
@@ -177,10 +175,10 @@ impl<'a> Judge<'a> {
             self.answer.remarks.push(remark.into());
         }
         // What is a one-off jump in each of many leaks can be steady growth in their sum.
-        let sum = (0..self.explained.len()).map(|at| leaks.iter().map(|leak| leak.levels[at]).sum());
-        let together = self.fit(&Vec::from_iter(sum), Test::ALONE);
-        let counts = together.is_rising() && leaks.len() >= MIN_EPOCHS;
-        let factor = if counts { (together.rate.mean / rate.mean).max(1.0) } else { 1.0 };
+        let together = (leaks.len() >= MIN_EPOCHS)
+            .then(|| self.fit(&total_levels(&leaks, self.explained.len()), Test::ALONE));
+        let factor =
+            together.filter(Trend::is_rising).map_or(1.0, |sum| (sum.rate.mean / rate.mean).max(1.0));
         leaks.into_iter().for_each(|leak| self.list(Judged { trend: leak.trend.scaled(factor), ..leak }));
     }
 
@@ -199,11 +197,8 @@ impl<'a> Judge<'a> {
             if (it.trend.is_rising() || is_most(room, it.trend.bytes) && !is_in_flight)
                 && listed.insert(it.site())
             {
-                self.list(it.scaled(if it.trend.is_rising() {
-                    1.0
-                } else {
-                    (room / it.trend.bytes).min(1.0)
-                }));
+                let share = if it.trend.is_rising() { 1.0 } else { (room / it.trend.bytes).min(1.0) };
+                self.list(it.scaled(share));
                 room -= it.trend.bytes;
             }
         }
@@ -223,7 +218,7 @@ impl<'a> Judge<'a> {
     /// Lists a site once, however many of its series grow. Arenas go to the lines that first wrote to their pages.
     pub(super) fn list(&mut self, mut new: Judged<'a>) {
         if new.trend.grows() && !new.levels.is_empty() {
-            self.explained.iter_mut().zip(&new.levels).for_each(|(sum, level)| *sum += level);
+            self.explained = plus(&self.explained, &new.levels);
         }
         // Equal stretches of time stand in for a few long epochs, so a release is the end of one of those.
         if new.trend.is_released

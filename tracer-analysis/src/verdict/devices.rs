@@ -36,11 +36,8 @@ impl Judge<'_> {
                 // A healthy cache settles in a few uneven steps, so one that is unsettled is no doubt.
                 found.push(self.finding(Verdict::Fragmentation, Cause::Cache, cache));
             }
-            self.answer.findings.extend(found.into_iter().map(|it| Judged {
-                memory: Memory::Device,
-                device,
-                ..it
-            }));
+            let found = found.into_iter().map(|it| Judged { memory: Memory::Device, device, ..it });
+            self.answer.findings.extend(found);
         }
     }
 }

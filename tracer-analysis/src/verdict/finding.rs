@@ -5,8 +5,8 @@ use std::ops::Range;
 use tracer_model::{Gpu, Memory, Pool, StackId};
 
 use super::kinds::{Cause, Verdict};
-use crate::series::sites::{Group, Part, Site};
-use crate::stats::{Rate, Trend};
+use crate::series::sites::{self, Group, Part, Site};
+use crate::stats::{Rate, Trend, plus};
 
 /// A cause of growth with its verdict.
 #[derive(Clone, Default)]
@@ -66,12 +66,19 @@ impl<'a> Judged<'a> {
 
     /// The stack and pool of the history that gained most.
     pub(crate) fn heaviest(&self) -> Option<(StackId, Pool)> {
-        let part = self.parts.iter().max_by_key(|part| part.history.change(&self.points).growth())?;
-        Some((part.stack, part.pool))
+        sites::heaviest(&self.parts, &self.points)
     }
 }
 
 /// The rate of some findings together, with the holes that they pin.
 pub(crate) fn total_rate<'a: 'b, 'b>(findings: impl IntoIterator<Item = &'b Judged<'a>>) -> Rate {
     findings.into_iter().map(|it| it.trend.rate.plus(it.holes)).fold(Rate::default(), Rate::plus)
+}
+
+/// The levels of some findings together, at each of `count` boundaries.
+pub(super) fn total_levels<'a: 'b, 'b>(
+    findings: impl IntoIterator<Item = &'b Judged<'a>>,
+    count: usize,
+) -> Vec<f64> {
+    findings.into_iter().fold(vec![0.0; count], |sum, it| plus(&sum, &it.levels))
 }

@@ -13,6 +13,7 @@ mod peaks;
 mod resident;
 #[cfg(test)]
 mod tests;
+mod unexplained;
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -1,14 +1,13 @@
-//! Judges growth that no allocation accounts for: buffers that fill, copies, holes, and page cache.
+//! Judges the kinds of page that grow without allocations: buffers that fill, copies, holes, and page cache.
 
 use tracer_model::units::bytes;
-use tracer_model::{Buffers, Causes, Memory, Pool};
+use tracer_model::{Buffers, Causes, Pool};
 
 use super::Judge;
-use super::finding::{Judged, total_rate};
+use super::finding::Judged;
 use super::kinds::{Cause, Verdict};
-use super::resident::outside_heap;
-use crate::constants::{DWARFS, FIRM, MIN_EPOCHS, MIN_GROWTH, THRASHING, is_most};
-use crate::series::sites::{self, Kind, Site};
+use crate::constants::{DWARFS, MIN_EPOCHS, MIN_GROWTH, THRASHING, is_most};
+use crate::series::sites;
 use crate::stats::{self, Test, Trend, minus};
 
 impl<'a> Judge<'a> {
@@ -18,7 +17,7 @@ impl<'a> Judge<'a> {
             let copies = self.boundaries.walked(|causes| causes.copy_on_write);
             let filled = self.weigh_buffers().unwrap_or_else(|| vec![0.0; holes.len()]);
             let in_use = minus(&minus(&self.boundaries.walked(Causes::host_bytes), &holes), &filled);
-            self.weigh_resident(&minus(&in_use, &copies));
+            self.weigh_unexplained(&minus(&in_use, &copies));
             // A worker that leaks into the heap that it inherited copies pages too, and those are the leak itself.
             let copied = self.fit_both(&copies, &minus(&in_use, &self.allocated));
             if copied.is_rising() && copied.matters() {
@@ -63,93 +62,6 @@ impl<'a> Judge<'a> {
         Some(filled)
     }
 
-    /// Whether the ledger cannot have missed growth that matters in the heap, so that only other pages can hide a leak.
-    fn sees_whole_heap(&self) -> bool {
-        let timeline = self.boundaries.timeline;
-        let unsampled = -FIRM.ln() * timeline.counters.max_sample_bytes as f64;
-        (1.0..MIN_GROWTH).contains(&unsampled)
-            && !(self.in_use.is_empty()
-                || self.ledger_incomplete
-                || timeline.is_counted()
-                || timeline.snapshot.is_blind())
-    }
-
-    /// Judges the RAM in use that the findings so far do not account for.
-    fn weigh_resident(&mut self, in_use: &[f64]) {
-        let unexplained = minus(in_use, &self.explained);
-        // Taking the whole ledger away also takes away the noise that it shares with RAM.
-        let (direct, mut unallocated) = (
-            self.fit(&unexplained, Test::SETTLING),
-            self.fit_both(&minus(in_use, &self.allocated), &unexplained),
-        );
-        let mut limit = unallocated.detection_limit;
-        if self.sees_whole_heap() && !self.has(|verdict| verdict <= Verdict::Inconclusive) {
-            let (pages, in_heap) = (outside_heap(self.boundaries), self.boundaries.live(Pool::is_in_heap));
-            let outside = self.fit_both(&minus(&pages, &minus(&self.allocated, &in_heap)), &pages);
-            limit = limit.min(outside.detection_limit);
-            if outside.is_rising() && outside.matters() && !unallocated.is_firm() {
-                unallocated = outside;
-            }
-        }
-        self.raise_limit(limit);
-        if !self.in_use.is_empty() {
-            // No leak can be larger than the RAM that it would be in.
-            self.answer.detection_limit = self.answer.detection_limit.min(direct.detection_limit);
-        }
-        let in_ledger = stats::rise(direct.within(&minus(&self.allocated, &self.explained)));
-        let is_allocated = !unallocated.grows() && is_most(in_ledger, direct.bytes);
-        if direct.is_firm() && (is_allocated || !is_most(unallocated.rate.mean, direct.rate.mean)) {
-            // The ledger has this growth too, but its samples or counts are too noisy to make it firm.
-            let shares =
-                self.by_gain(&self.finding(Verdict::Leak, Cause::Allocations, direct), &self.answer.findings);
-            return shares.into_iter().for_each(|share| self.list(share));
-        }
-        let trend = if direct.is_firm() && !unallocated.grows() { direct } else { unallocated };
-        let is_in_flight = !trend.is_rising() && trend.bytes <= self.boundaries.peak_excess(&trend.window);
-        // A small part of a leak is what its blocks cost beyond their size, such as malloc's headers.
-        let leaked: f64 =
-            self.answer.findings.iter().filter(|it| it.verdict == Verdict::Leak).map(Judged::rate).sum();
-        let beyond = trend.rate.mean.min(stats::rate(trend.within(in_use)).high - leaked);
-        if trend.matters() && !is_in_flight && is_most(beyond.max(0.0), leaked) {
-            self.list_resident(self.finding(Verdict::Leak, Cause::Filling, trend));
-        }
-    }
-
-    /// Lists RAM that grows without allocations, under the kind of page that makes up most of it.
-    fn list_resident(&mut self, mut it: Judged<'a>) {
-        let is_mostly = |cause: fn(&Causes) -> u64| {
-            is_most(stats::rise(&self.boundaries.walked(cause)[..=it.trend.window.end]), it.trend.bytes)
-        };
-        // In a heap that cannot be read, holes look like blocks; and counts of a large heap can fall behind it.
-        let is_unknown = is_mostly(|causes| causes.opaque_heap.saturating_add(causes.unclassified))
-            || self.boundaries.timeline.is_counted() && is_mostly(|causes| causes.live_heap);
-        let (are_stacks, is_shared) =
-            (is_mostly(|causes| causes.thread_stacks), is_mostly(|causes| causes.shared));
-        let is_blind = self.boundaries.timeline.snapshot.is_blind();
-        if it.trend.grows() && !is_blind && (is_unknown || self.ledger_incomplete) {
-            return self.doubt_growth(it.rate());
-        }
-        it.cause = if are_stacks {
-            Cause::ThreadStacks
-        } else if is_blind {
-            Cause::Resident
-        } else {
-            it.cause
-        };
-        it.memory = if is_shared { Memory::Shared } else { Memory::Host };
-        it.verdict = if is_unknown { it.verdict.max(Verdict::Inconclusive) } else { it.verdict };
-        let resident = sites::find(self.groups, Kind::Clue(Pool::Resident), Site::Unknown);
-        self.list_by_clue(resident.map_or(it.clone(), |group| it.share(group, 1.0)), Pool::Touched);
-    }
-
-    fn doubt_growth(&mut self, rate: f64) {
-        self.answer.doubts.push(format!(
-            "The job's memory grows by {} per epoch beyond its live allocations, and the cause did not show. \
-             Suspect an allocator that was not probed; if the job is very large, trace more epochs.",
-            bytes(rate as i64)
-        ));
-    }
-
     /// Holes go to the leaks in the heap, unless other sites are seen to pin most of them.
     fn weigh_holes(&mut self, holes: &[f64], filled: &[f64]) {
         // The heap beyond its blocks is steadier than the holes, which a walk meets at some point of a step.
@@ -179,42 +91,12 @@ impl<'a> Judge<'a> {
         // Blocks that gain next to nothing are no leak just because another line has one.
         let pinning = self.answer.findings.iter().filter(|it| weight(it) > 0.0);
         if DWARFS * pinning.map(|it| it.trend.bytes).sum::<f64>() >= MIN_GROWTH {
-            self.answer
-                .findings
-                .iter_mut()
-                .for_each(|it| it.holes = all.trend.scaled(weight(it) / weights).rate);
+            for it in &mut self.answer.findings {
+                it.holes = all.trend.scaled(weight(it) / weights).rate;
+            }
         } else if all.trend.grows() {
             // Holes that are only likely to grow are how a healthy heap settles.
             self.list_by_clue(all, Pool::Pinned);
-        }
-    }
-
-    /// The job's whole size is known at every boundary, so growth that the findings have missed shows in it.
-    fn weigh_total(&mut self) {
-        let total = self.fit(&self.boundaries.measured(|footprint| footprint.host_bytes), Test::SETTLING);
-        let rate = |wanted: fn(Verdict) -> bool| {
-            total_rate(self.answer.findings.iter().filter(|it| it.trend.is_rising() && wanted(it.verdict)))
-                .mean
-        };
-        let (harmful, unsettled) =
-            (rate(Verdict::is_harmful), rate(|verdict| verdict == Verdict::Inconclusive));
-        let known = harmful + rate(|verdict| verdict == Verdict::Bounded);
-        let rest = total.rate.map(|rate| rate - known);
-        // A cache that has stopped may have gained the rest in the same epochs.
-        let stopped =
-            self.answer.findings.iter().filter(|it| !it.trend.is_rising() && it.memory != Memory::Device);
-        let gained = stopped.map(|it| stats::rise(total.within(&it.levels))).fold(0.0, f64::max);
-        // The rest must matter by itself, since the kernel's figures are read a moment into the next epoch.
-        let beyond = rest.mean * total.window.len() as f64;
-        if harmful > 0.0 && rest.low > 0.0 && beyond >= MIN_GROWTH && !is_most(gained, beyond) {
-            self.answer.rates.insert(Memory::Host, rest);
-        }
-        let unlisted = total.scaled((rest.mean - unsettled) / total.rate.mean);
-        let is_new = self.answer.doubts.is_empty() && !self.boundaries.timeline.snapshot.is_blind();
-        if unlisted.is_firm() && rest.low > unsettled && unlisted.rate.mean > harmful + unsettled && is_new {
-            self.doubt_growth(unlisted.rate.mean);
-        } else if self.in_use.is_empty() {
-            self.raise_limit(total.detection_limit - known);
         }
     }
 

@@ -10,7 +10,7 @@ use super::kinds::{Cause, Verdict};
 use crate::constants::{DWARFS, MIN_COPIED, MIN_PEAK, PEAK_SHARE};
 use crate::series::sites::Kind;
 use crate::stats::{self, Trend};
-use crate::timeline::Point;
+use crate::timeline::{EpochEnd, Point};
 
 /// A height, the number of epochs that reached it, and their points.
 type Peak = (f64, usize, Range<usize>);
@@ -19,22 +19,22 @@ fn in_ram(point: &Point) -> u64 {
     point.footprint.host_bytes
 }
 
+fn epoch_of(points: &[Point]) -> Option<&EpochEnd> {
+    points.last()?.epoch.as_ref()
+}
+
 impl<'a> Judge<'a> {
     pub(super) fn weigh_peaks(&mut self) {
-        let piled = |points: &[Point]| {
-            points
-                .last()
-                .and_then(|end| end.epoch.as_ref())
-                .map_or([0; 2], |end| [end.piled_bytes, end.device_piled_bytes])
-        };
-        if let Some(pile) = self.recurring(in_ram, |points| piled(points)[0]) {
+        if let Some(pile) = self.recurring(in_ram, |points| epoch_of(points).map_or(0, |it| it.piled_bytes)) {
             self.list_peak(Cause::PileUp, Pool::AtPeak, pile);
         } else if let Some(spike) = self.spike() {
             self.list_peak(Cause::Spike, Pool::AtPeak, spike);
         }
         let on_devices =
             |point: &Point| point.devices.iter().map(|used| used.live_bytes).fold(0, u64::saturating_add);
-        if let Some(pile) = self.recurring(on_devices, |points| piled(points)[1]) {
+        if let Some(pile) =
+            self.recurring(on_devices, |points| epoch_of(points).map_or(0, |it| it.device_piled_bytes))
+        {
             self.list_peak(Cause::PileUp, Pool::AtDevicePeak, pile);
         }
         let copies = self.recurring(in_ram, |points| {
@@ -66,30 +66,25 @@ impl<'a> Judge<'a> {
         let size = self.boundaries.at().map(in_ram).min().unwrap_or(0) as f64;
         let is_high = |it: &&Judged<'_>| it.trend.tooth >= MIN_PEAK.max(PEAK_SHARE * size);
         let is_arbitrary = self.boundaries.clock.is_arbitrary() && !self.boundaries.improvised;
-        if let Some(it) =
-            stacks.iter().filter(is_high).max_by_key(|it| it.trend.tooth as u64).filter(|_| is_arbitrary)
-        {
-            let top = it.levels.iter().zip(&self.boundaries.points).max_by_key(|(level, _)| **level as i64);
-            let (points, trend) =
-                (0..top.map_or(0, |it| it.1 + 1), Trend { bytes: it.trend.tooth, ..Trend::default() });
-            self.answer.findings.push(Judged {
-                verdict: Verdict::Peak,
-                cause: Cause::PileUp,
-                trend,
-                points,
-                ..it.clone()
-            });
-        }
+        let highest = stacks.iter().filter(is_high).max_by_key(|it| it.trend.tooth as u64);
+        let Some(it) = highest.filter(|_| is_arbitrary).cloned() else { return };
+        let top = it.levels.iter().zip(&self.boundaries.points).max_by_key(|(level, _)| **level as i64);
+        let points = 0..top.map_or(0, |(_, point)| point + 1);
+        let trend = Trend { bytes: it.trend.tooth, ..Trend::default() };
+        self.answer.findings.push(Judged {
+            verdict: Verdict::Peak,
+            cause: Cause::PileUp,
+            trend,
+            points,
+            ..it
+        });
     }
 
     /// The usual height of what reaches a quarter of the job in two epochs or more.
     fn recurring(&self, size: fn(&Point) -> u64, height: impl Fn(&[Point]) -> u64) -> Option<Peak> {
         let points = &self.boundaries.timeline.points;
-        let heights = self
-            .boundaries
-            .timeline
-            .true_epochs()
-            .map(|epoch| (height(&points[epoch.clone()]) as f64, epoch));
+        let epochs = self.boundaries.timeline.true_epochs();
+        let heights = epochs.map(|epoch| (height(&points[epoch.clone()]) as f64, epoch));
         let is_large = |(height, epoch): &(f64, Range<usize>)| {
             let size = size(&points[epoch.end - 1]).min(size(&points[epoch.start - 1]));
             *height >= MIN_PEAK.max(PEAK_SHARE * size as f64)
@@ -124,13 +119,8 @@ impl<'a> Judge<'a> {
     /// A job that was killed without a trend died of whatever it last allocated.
     fn weigh_last_rise(&mut self) {
         let timeline = self.boundaries.timeline;
-        let Some(&(_, death)) = timeline
-            .kills
-            .first()
-            .filter(|(_, death)| timeline.narrowed.is_none() || *death < timeline.judged_points())
-        else {
-            return;
-        };
+        let is_judged = |&death: &usize| timeline.narrowed.is_none() || death < timeline.judged_points();
+        let Some(death) = timeline.kills.first().map(|kill| kill.1).filter(is_judged) else { return };
         let mut points = timeline.stretch(death);
         // A spike can span several arbitrary epochs.
         let is_rising = |index: usize| {

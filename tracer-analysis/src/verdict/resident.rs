@@ -4,7 +4,7 @@ use tracer_model::units::bytes;
 use tracer_model::{Causes, Pool, blame};
 
 use super::Judge;
-use super::finding::{Judged, total_rate};
+use super::finding::{Judged, total_levels, total_rate};
 use super::kinds::Verdict;
 use crate::constants::{DWARFS, EXCEEDS, MIN_EPOCHS, MIN_GROWTH};
 use crate::series::boundaries::Boundaries;
@@ -50,21 +50,14 @@ pub(super) fn limit_to<'a>(leaks: &mut Vec<Judged<'a>>, measure: &[f64]) -> Vec<
     let Some(largest) = leaks.iter().max_by_key(|leak| leak.trend.bytes as i64) else { return Vec::new() };
     let fit = |levels: &[f64]| stats::fit(largest.trend.within(levels), &[], Test::ALONE);
     // The difference lacks the noise that both share.
-    let shortfall = leaks.iter().fold(measure.to_vec(), |rest, leak| minus(&rest, &leak.levels));
-    let (measured, beyond) = (fit(measure), fit(&Vec::from_iter(shortfall.iter().map(|level| -level))));
-    // A measure that rests may be waiting for the leak's next step.
-    let steps =
-        largest.levels.array_windows().map(|[from, to]| to - from).filter(|&it| DWARFS * it > largest.rate());
-    let (all, next_step) = (total_rate(&*leaks).mean, EXCEEDS * stats::median(steps.collect()));
-    let (mut excess, error) = match () {
-        () if beyond.grows() && !beyond.is_released => {
-            (beyond.rate.mean, beyond.firm_rate - beyond.rate.mean)
-        }
-        () if measured.grows() && all > measured.firm_rate => (all - measured.rate.mean, 0.0),
-        () if !measured.grows() && all > measured.firm_rate + next_step / measured.window.len() as f64 => {
-            (all, 0.0)
-        }
-        () => return Vec::new(),
+    let (measured, beyond) = (fit(measure), fit(&minus(&total_levels(&*leaks, measure.len()), measure)));
+    let all = total_rate(&*leaks).mean;
+    let (mut excess, error) = if beyond.grows() && !beyond.is_released {
+        (beyond.rate.mean, beyond.firm_rate - beyond.rate.mean)
+    } else if all > measured.firm_rate {
+        (if measured.grows() { all - measured.rate.mean } else { all }, 0.0)
+    } else {
+        return Vec::new();
     };
     // The excess is likeliest to be all of a leak of that size, or else part of the largest blocks.
     leaks.sort_by_cached_key(|leak| {
@@ -108,8 +101,7 @@ impl<'a> Judge<'a> {
         cut.extend(limit_to(&mut measured, if self.in_use.is_empty() { &total } else { &self.in_use }));
         leaks.extend(measured);
         let unused = Vec::from_iter(cut.extract_if(.., |it| it.trend.grows()));
-        self.allocated =
-            unused.iter().fold(std::mem::take(&mut self.allocated), |rest, it| minus(&rest, &it.levels));
+        self.allocated = minus(&self.allocated, &total_levels(&unused, total.len()));
         let remark = |unused| {
             format!(
                 "Allocations gain {unused}, that is not written to. That is address space, and takes no RAM yet."

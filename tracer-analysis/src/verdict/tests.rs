@@ -417,6 +417,56 @@ fn readings_that_catch_the_next_epochs_work_do_not_add_to_an_exact_rate() {
     }
 }
 
+/// Each walk finds up to 8 MiB of the next step in the heap, and mappings gain `leak` MiB in each epoch.
+fn in_mid_step(max_sample_bytes: u64, leak: u64) -> Trace {
+    let mut trace = Trace::new();
+    trace.span.counters.max_sample_bytes = max_sample_bytes;
+    for in_flight in [8, -8, 0, 8, -4, -4] {
+        trace.causes.mappings += leak << 20;
+        trace.epochs(1, 0, in_flight);
+    }
+    trace
+}
+
+#[test]
+fn blocks_in_flight_blur_the_limit_only_where_a_leak_could_have_gone_unsampled() {
+    let limit = |sample| in_mid_step(sample, 0).check(Verdict::Steady).detection_limit.unwrap();
+    assert!(limit(8 << 10) < MIB && limit(8 << 20) > 4 * MIB);
+    assert_eq!(limit(0), limit(8 << 20), "an older recording does not say how it was sampled");
+    assert_eq!(in_mid_step(8 << 10, 2).check(Verdict::Leak).harmful_growth(false), 2 * MIB);
+}
+
+#[test]
+fn of_two_growing_sites_the_one_whose_rate_ram_lacks_is_unwritten() {
+    for (written, unwritten) in [(2, 9), (9, 2)] {
+        let mut trace = Trace::new();
+        for index in 1..=8 {
+            let mut span = trace.next(1.0, written, written);
+            let amount = Amount { bytes: unwritten * MIB, blocks: 16 * unwritten, replaced: 0 };
+            span.deltas.push(Delta { stack: StackId::UNKNOWN, amount, ..span.deltas[0] });
+            trace.timeline.apply(&Update::Epoch(Epoch {
+                index,
+                clock: Clock::Output,
+                span,
+                ..Epoch::default()
+            }));
+        }
+        assert_eq!(trace.check(Verdict::Leak).findings[0].shares[0].0, StackId::FIRST);
+    }
+}
+
+#[test]
+fn walks_that_have_stopped_cannot_clear_a_later_leak() {
+    let mut trace = Trace::new();
+    trace.epochs(8, 0, 0);
+    for index in 9..=24 {
+        let mut span = trace.next(1.0, 8, 8);
+        span.footprint.causes = None;
+        trace.timeline.apply(&Update::Epoch(Epoch { index, clock: Clock::Output, span, ..Epoch::default() }));
+    }
+    assert_eq!(trace.check(Verdict::Leak).harmful_growth(false), 8 * MIB);
+}
+
 #[test]
 fn a_heap_that_settles_in_a_few_steps_is_not_fragmentation() {
     let mut trace = Trace::new();
@@ -554,6 +604,18 @@ fn a_leak_cannot_hide_behind_a_bounded_stack_on_its_line() {
     let job = Job::new([site, Site { caller: "remember", ..site }]).epochs(6, &[4, 80]).epochs(24, &[4, 0]);
     let report = Report::of(&job.end());
     assert_eq!((report.verdict, report.findings[0].bytes_per_epoch), (Verdict::Leak, 4 * MIB));
+}
+
+#[test]
+fn a_late_import_is_start_up() {
+    use crate::made_up::{Job, Site};
+
+    for (file, verdict) in
+        [("<frozen importlib._bootstrap>", Verdict::Steady), ("train.py", Verdict::Inconclusive)]
+    {
+        let job = Job::new([Site::new(file, 1, "load", "")]).epochs(8, &[0]).epochs(1, &[60]).epochs(1, &[0]);
+        assert_eq!(Report::of(&job.end()).verdict, verdict);
+    }
 }
 
 #[test]

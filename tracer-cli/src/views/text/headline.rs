@@ -46,12 +46,9 @@ pub(in crate::views) fn verdict(report: &Report) -> String {
         .findings
         .iter()
         .any(|it| it.verdict.is_harmful() && it.bytes_per_epoch > 0 && it.verdict != report.verdict);
-    let ceiling = alike(report)
-        .next()
-        .filter(|it| it.bytes_per_epoch > 0)
-        .and_then(|it| it.ceiling_bytes)
-        .map(|size| bytes(size as i64));
     let first = alike(report).next();
+    let ceiling =
+        first.filter(|it| it.bytes_per_epoch > 0).and_then(|it| Some(bytes(it.ceiling_bytes? as i64)));
     match report.verdict {
         Verdict::Leak if alike(report).all(|finding| finding.cause == Cause::Filling) => {
             format!("LEAK  {job} gains {rate} per {unit}, as it fills memory that it allocated earlier")

@@ -71,12 +71,10 @@ pub(super) fn lines(report: &Report, whole: bool, width: usize) -> Vec<String> {
 
 /// The job's growth by cause, where it grows. What is harmless is given apart, so that the total is the headline's.
 fn breakdown(report: &Report) -> Option<String> {
-    let growing =
-        || report.findings.iter().filter(|it| it.bytes_per_epoch > 0 && it.memory != Memory::Device);
+    let grows = report.findings.iter().any(|it| it.bytes_per_epoch > 0 && it.memory != Memory::Device);
     let (whole, harmful) = (&report.breakdown, report.harmful_growth(false));
     let in_files = if harmful > 0 { whole.mapped_files.saturating_add(whole.page_cache) } else { 0 };
-    let growth =
-        growing().next().map(|_| whole.growth.saturating_sub(in_files)).filter(|&growth| growth > 0)?;
+    let growth = Some(whole.growth.saturating_sub(in_files)).filter(|&growth| grows && growth > 0)?;
     let is_notable = |rate: i64| rate.saturating_abs() > growth / 50;
     let mut causes = whole.causes().to_vec();
     causes.retain(|&(name, rate)| {

@@ -1,0 +1,115 @@
+//! Judges the RAM that grows beyond what the other findings account for.
+
+use tracer_model::units::bytes;
+use tracer_model::{Causes, Memory, Pool};
+
+use super::Judge;
+use super::finding::{Judged, total_rate};
+use super::kinds::{Cause, Verdict};
+use super::resident::outside_heap;
+use crate::constants::{FIRM, MIN_GROWTH, is_most};
+use crate::series::sites::{self, Kind, Site};
+use crate::stats::{self, Test, minus};
+
+impl<'a> Judge<'a> {
+    /// Whether the ledger cannot have missed growth that matters in the heap, so that only other pages can hide a leak.
+    fn sees_whole_heap(&self) -> bool {
+        let timeline = self.boundaries.timeline;
+        // A sample misses this many bytes in a row as seldom as noise makes growth firm.
+        let unsampled = -FIRM.ln() * timeline.counters.max_sample_bytes as f64;
+        let is_followed = !(self.ledger_incomplete || timeline.is_counted() || timeline.snapshot.is_blind());
+        is_followed && !self.in_use.is_empty() && (1.0..MIN_GROWTH).contains(&unsampled)
+    }
+
+    /// Judges the RAM in use that the findings so far do not account for.
+    pub(super) fn weigh_unexplained(&mut self, in_use: &[f64]) {
+        let unexplained = minus(in_use, &self.explained);
+        // Taking the whole ledger away also takes away the noise that it shares with RAM.
+        let mut unallocated = self.fit_both(&minus(in_use, &self.allocated), &unexplained);
+        let mut limit = unallocated.detection_limit;
+        if self.sees_whole_heap() && !self.has(|verdict| verdict <= Verdict::Inconclusive) {
+            let (pages, in_heap) = (outside_heap(self.boundaries), self.boundaries.live(Pool::is_in_heap));
+            let outside = self.fit_both(&minus(&pages, &minus(&self.allocated, &in_heap)), &pages);
+            limit = limit.min(outside.detection_limit);
+            if outside.is_rising() && outside.matters() && !unallocated.is_firm() {
+                unallocated = outside;
+            }
+        }
+        self.raise_limit(limit);
+        let direct = self.fit(&unexplained, Test::SETTLING);
+        if !self.in_use.is_empty() {
+            // No leak can be larger than the RAM that it would be in.
+            self.answer.detection_limit = self.answer.detection_limit.min(direct.detection_limit);
+        }
+        let in_ledger = stats::rise(direct.within(&minus(&self.allocated, &self.explained)));
+        if direct.is_firm() && is_most(in_ledger, direct.bytes) {
+            // The ledger has this growth too, but its samples or counts are too noisy to make it firm.
+            let shares =
+                self.by_gain(&self.finding(Verdict::Leak, Cause::Allocations, direct), &self.answer.findings);
+            return shares.into_iter().for_each(|share| self.list(share));
+        }
+        let trend = if direct.is_firm() && !unallocated.grows() { direct } else { unallocated };
+        let is_in_flight = !trend.is_rising() && trend.bytes <= self.boundaries.peak_excess(&trend.window);
+        // A small part of a leak is what its blocks cost beyond their size, such as malloc's headers.
+        let leaked: f64 =
+            self.answer.findings.iter().filter(|it| it.verdict == Verdict::Leak).map(Judged::rate).sum();
+
+        if trend.matters() && !is_in_flight && is_most(trend.rate.mean.max(0.0), leaked) {
+            self.list_resident(self.finding(Verdict::Leak, Cause::Filling, trend));
+        }
+    }
+
+    /// Lists RAM that grows without allocations, under the kind of page that makes up most of it.
+    fn list_resident(&mut self, mut it: Judged<'a>) {
+        let is_mostly = |cause: fn(&Causes) -> u64| {
+            is_most(stats::rise(&self.boundaries.walked(cause)[..=it.trend.window.end]), it.trend.bytes)
+        };
+        // In a heap that cannot be read, holes look like blocks; and counts of a large heap can fall behind it.
+        let is_unknown = is_mostly(|causes| causes.opaque_heap.saturating_add(causes.unclassified))
+            || self.boundaries.timeline.is_counted() && is_mostly(|causes| causes.live_heap);
+        let (are_stacks, is_shared) =
+            (is_mostly(|causes| causes.thread_stacks), is_mostly(|causes| causes.shared));
+        let is_blind = self.boundaries.timeline.snapshot.is_blind();
+        if it.trend.grows() && !is_blind && (is_unknown || self.ledger_incomplete) {
+            return self.doubt_growth(it.rate());
+        }
+        let otherwise = if is_blind { Cause::Resident } else { Cause::Filling };
+        it.cause = if are_stacks { Cause::ThreadStacks } else { otherwise };
+        it.memory = if is_shared { Memory::Shared } else { Memory::Host };
+        it.verdict = if is_unknown { it.verdict.max(Verdict::Inconclusive) } else { it.verdict };
+        let resident = sites::find(self.groups, Kind::Clue(Pool::Resident), Site::Unknown);
+        self.list_by_clue(resident.map_or(it.clone(), |group| it.share(group, 1.0)), Pool::Touched);
+    }
+
+    fn doubt_growth(&mut self, rate: f64) {
+        self.answer.doubts.push(format!(
+            "The job's memory grows by {} per epoch beyond its live allocations, and the cause did not show. \
+             Suspect an allocator that was not probed; if the job is very large, trace more epochs.",
+            bytes(rate as i64)
+        ));
+    }
+
+    /// The job's whole size is known at every boundary, so growth that the findings have missed shows in it.
+    pub(super) fn weigh_total(&mut self) {
+        let total = self.fit(&self.boundaries.measured(|footprint| footprint.host_bytes), Test::SETTLING);
+        let rate = |wanted: fn(Verdict) -> bool| {
+            total_rate(self.answer.findings.iter().filter(|it| it.trend.is_rising() && wanted(it.verdict)))
+                .mean
+        };
+        let (harmful, unsettled) =
+            (rate(Verdict::is_harmful), rate(|verdict| verdict == Verdict::Inconclusive));
+        let known = harmful + rate(|verdict| verdict == Verdict::Bounded);
+        let rest = total.rate.map(|rate| rate - known);
+        // The rest must matter by itself, since the kernel's figures are read a moment into the next epoch.
+        if harmful > 0.0 && rest.low > 0.0 && rest.mean * total.window.len() as f64 >= MIN_GROWTH {
+            self.answer.rates.insert(Memory::Host, rest);
+        }
+        let unlisted = total.scaled((rest.mean - unsettled) / total.rate.mean);
+        let is_new = self.answer.doubts.is_empty() && !self.boundaries.timeline.snapshot.is_blind();
+        if unlisted.is_firm() && rest.low > unsettled && unlisted.rate.mean > harmful + unsettled && is_new {
+            self.doubt_growth(unlisted.rate.mean);
+        } else if self.in_use.is_empty() {
+            self.raise_limit(total.detection_limit - known);
+        }
+    }
+}
