@@ -181,10 +181,7 @@ impl Job {
                 end_seconds: index as f64,
                 footprint: self.footprint(index),
                 deltas: self.deltas(index),
-                counters: Counters {
-                    max_sample_bytes: self.evidence.max_sample_bytes(),
-                    ..Counters::default()
-                },
+                max_sample_bytes: self.evidence.max_sample_bytes(),
                 ..Span::default()
             };
             let label = format!("Epoch {}", (index - 1) % self.run_length + 1);

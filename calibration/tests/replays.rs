@@ -18,6 +18,7 @@ struct Expected {
     mib_per_epoch: Option<f64>,
     mib: Option<f64>,
     ceiling_mib: Option<f64>,
+    limit_share: Option<f64>,
     period: Option<usize>,
     findings: Option<Vec<String>>,
     says: Option<String>,
@@ -48,6 +49,10 @@ fn faults(report: &Report, expected: &Expected) -> Vec<&'static str> {
     let mut verdicts = Vec::from_iter(report.findings.iter().map(|finding| finding.verdict));
     verdicts.sort();
     let mut texts = report.doubts.iter().chain(report.notices.iter().map(|notice| &notice.message));
+    let limit_share = report
+        .detection_limit
+        .zip(report.epochs.last())
+        .map(|(limit, last)| limit as f64 / last.host_bytes as f64);
     let checks = [
         ("verdicts", expected.verdicts.iter().any(|verdict| verdict == report.verdict.name())),
         ("lines", expected.lines.is_empty() || line.is_some_and(|line| expected.lines.contains(&line))),
@@ -59,6 +64,10 @@ fn faults(report: &Report, expected: &Expected) -> Vec<&'static str> {
         (
             "ceiling_mib",
             is_near(expected.ceiling_mib, first.and_then(|it| Some(it.ceiling_bytes? as f64)), 0.05),
+        ),
+        (
+            "limit_share",
+            expected.limit_share.is_none_or(|most| limit_share.is_some_and(|share| share < most)),
         ),
         ("period", expected.period.is_none() || expected.period == first.and_then(|it| it.period)),
         (

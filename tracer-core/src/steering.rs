@@ -64,7 +64,7 @@ pub struct Steering {
     pub mappings: Dial,
     /// About what the sampler has cost the job, in seconds.
     pub spent: f64,
-    /// The most bytes that one block has stood for, where others were passed over.
+    /// The most bytes that one block has stood for since this was last taken, where others were passed over.
     pub max_sample_bytes: u64,
 }
 

@@ -126,8 +126,6 @@ pub struct Counters {
     pub uncounted_cache: u64,
     /// Refusals that came too fast to be listed.
     pub unlisted_refusals: u64,
-    /// The most bytes that one sampled block of the heap has stood for, or 0 where a recording does not say.
-    pub max_sample_bytes: u64,
 }
 
 /// What tracing has cost the job so far.
@@ -163,6 +161,8 @@ pub struct Span {
     pub devices: Vec<DeviceUse>,
     /// The largest processes then, each with its part in the job's RAM.
     pub processes: Vec<(Pid, u64)>,
+    /// The most bytes that one sampled block of the heap stood for since the last span, or 0 in an older recording.
+    pub max_sample_bytes: u64,
     /// What changed, clues included.
     pub deltas: Vec<Delta>,
 }

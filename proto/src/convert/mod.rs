@@ -77,8 +77,7 @@ same_fields!(
 same_fields!(Notice: code, message, weakens_evidence);
 same_fields!(
     Counters: events, lost_events, stacks, complete_stacks, lost_stacks, lost_output, merged_epochs,
-    untraced_processes, untracked_mappings, thinnings, cache_resets, uncounted_cache, unlisted_refusals,
-    max_sample_bytes
+    untraced_processes, untracked_mappings, thinnings, cache_resets, uncounted_cache, unlisted_refusals
 );
 
 /// The wire form of an update.
@@ -277,6 +276,7 @@ fn encode_span(span: core::Span) -> v1::Span {
     let (clues, deltas): (Vec<_>, Vec<_>) = span.deltas.into_iter().partition(|delta| delta.pool.is_clue());
     v1::Span {
         end_seconds: span.end_seconds,
+        max_sample_bytes: span.max_sample_bytes,
         footprint: Some(encode_footprint(span.footprint)),
         counters: Some(span.counters.into()),
         overhead: span.overhead.map(Into::into),
@@ -316,6 +316,7 @@ fn decode_span(span: v1::Span) -> Result<core::Span, Invalid> {
     times.map(seconds).try_for_each(|time| time.map(drop))?;
     let clues = span.clues.into_iter().filter(|clue| v1::Pool::try_from(clue.pool).is_ok());
     Ok(core::Span {
+        max_sample_bytes: span.max_sample_bytes,
         end_seconds: seconds(span.end_seconds)?,
         footprint: decode_footprint(span.footprint.unwrap_or_default())?,
         counters: span.counters.unwrap_or_default().into(),

@@ -68,7 +68,8 @@ fn peak_sites(boundaries: &Boundaries<'_>, groups: &[Group<'_>]) -> Vec<Vec<(i64
 
 pub(super) fn list(boundaries: &Boundaries<'_>, groups: &[Group<'_>]) -> Vec<EpochSummary> {
     let (timeline, live) = (boundaries.timeline, boundaries.live(Pool::is_in_ram));
-    let (peaks, peak_sites) = (boundaries.peaks(), peak_sites(boundaries, groups));
+    let (peaks, peak_sites) =
+        (boundaries.peaks(|point| point.footprint.peak_bytes), peak_sites(boundaries, groups));
     let peak_site =
         |&(bytes, stack): &(i64, StackId)| Some(PeakSite { site: timeline.site(stack)?.into(), bytes });
     let [device, pinned] = [Pool::Device, Pool::PageLocked].map(|wanted| {

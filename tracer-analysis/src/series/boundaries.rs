@@ -122,19 +122,18 @@ impl<'a> Boundaries<'a> {
         points.last().into_iter().flat_map(|point| &point.devices).map(with_peak).collect()
     }
 
-    /// The job's most memory in each epoch.
-    pub(crate) fn peaks(&self) -> Vec<f64> {
-        let peak = |pair: &[usize]| {
-            let points = &self.timeline.points[pair[0] + 1..=pair[1]];
-            points.iter().map(|point| point.footprint.peak_bytes as f64).fold(0.0, f64::max)
-        };
-        self.points.windows(2).map(peak).collect()
+    /// The most of some figure in each epoch.
+    pub(crate) fn peaks(&self, figure: fn(&Point) -> u64) -> Vec<f64> {
+        let peak =
+            |&[start, end]: &[usize; 2]| self.timeline.points[start + 1..=end].iter().map(figure).max();
+        self.points.array_windows().map(|pair| peak(pair).unwrap_or(0) as f64).collect()
     }
 
     /// How far the job's memory usually rises within an epoch, above its level at the end, between two boundaries.
     pub(crate) fn peak_excess(&self, window: &Range<usize>) -> f64 {
         let ends = self.at().skip(1).map(|point| point.footprint.host_bytes as f64);
-        let excesses = self.peaks().into_iter().zip(ends).map(|(peak, end)| (peak - end).max(0.0));
+        let peaks = self.peaks(|point| point.footprint.peak_bytes);
+        let excesses = peaks.into_iter().zip(ends).map(|(peak, end)| (peak - end).max(0.0));
         median(excesses.take(window.end).skip(window.start).collect())
     }
 

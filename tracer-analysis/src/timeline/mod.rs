@@ -31,6 +31,7 @@ pub(crate) struct Point {
     pub(crate) step: Option<Step>,
     pub(crate) devices: Vec<DeviceUse>,
     pub(crate) processes: Vec<(Pid, u64)>,
+    pub(crate) max_sample_bytes: u64,
     /// The whole epoch that ends here, if one does.
     pub(crate) epoch: Option<EpochEnd>,
     /// Whether an epoch, whole or not, ends here.
@@ -155,6 +156,7 @@ impl Timeline {
             Update::Snapshot(snapshot) => {
                 self.snapshot = snapshot.clone();
                 self.points.push(Point {
+                    max_sample_bytes: 0,
                     seconds: 0.0,
                     footprint: snapshot.footprint,
                     step: None,
@@ -219,6 +221,7 @@ impl Timeline {
             step: span.step,
             devices: span.devices.clone(),
             processes: span.processes.clone(),
+            max_sample_bytes: span.max_sample_bytes,
             epoch,
             is_boundary,
         });

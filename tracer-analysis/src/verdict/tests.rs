@@ -420,7 +420,7 @@ fn readings_that_catch_the_next_epochs_work_do_not_add_to_an_exact_rate() {
 /// Each walk finds up to 8 MiB of the next step in the heap, and mappings gain `leak` MiB in each epoch.
 fn in_mid_step(max_sample_bytes: u64, leak: u64) -> Trace {
     let mut trace = Trace::new();
-    trace.span.counters.max_sample_bytes = max_sample_bytes;
+    trace.span.max_sample_bytes = max_sample_bytes;
     for in_flight in [8, -8, 0, 8, -4, -4] {
         trace.causes.mappings += leak << 20;
         trace.epochs(1, 0, in_flight);
@@ -432,7 +432,7 @@ fn in_mid_step(max_sample_bytes: u64, leak: u64) -> Trace {
 fn blocks_in_flight_blur_the_limit_only_where_a_leak_could_have_gone_unsampled() {
     let limit = |sample| in_mid_step(sample, 0).check(Verdict::Steady).detection_limit.unwrap();
     assert!(limit(8 << 10) < MIB && limit(8 << 20) > 4 * MIB);
-    assert_eq!(limit(0), limit(8 << 20), "an older recording does not say how it was sampled");
+    assert_eq!(limit(0), limit(1 << 30), "an older recording does not say how it was sampled");
     assert_eq!(in_mid_step(8 << 10, 2).check(Verdict::Leak).harmful_growth(false), 2 * MIB);
 }
 

@@ -12,13 +12,13 @@ use crate::series::sites::{self, Kind, Site};
 use crate::stats::{self, Test, minus};
 
 impl<'a> Judge<'a> {
-    /// Whether the ledger cannot have missed growth that matters in the heap, so that only other pages can hide a leak.
-    fn sees_whole_heap(&self) -> bool {
+    /// The rate of a leak in the heap that its sample may have missed, if the ledger follows the heap's blocks.
+    fn unsampled_rate(&self) -> Option<f64> {
         let timeline = self.boundaries.timeline;
-        // A sample misses this many bytes in a row as seldom as noise makes growth firm.
-        let unsampled = -FIRM.ln() * timeline.counters.max_sample_bytes as f64;
         let is_followed = !(self.ledger_incomplete || timeline.is_counted() || timeline.snapshot.is_blind());
-        is_followed && !self.in_use.is_empty() && (1.0..MIN_GROWTH).contains(&unsampled)
+        let sample = stats::median(self.boundaries.peaks(|point| point.max_sample_bytes));
+        // So many bytes go unsampled as seldom as noise makes growth firm.
+        (is_followed && sample > 0.0).then(|| -FIRM.ln() * sample / self.boundaries.epochs() as f64)
     }
 
     /// Judges the RAM in use that the findings so far do not account for.
@@ -27,10 +27,12 @@ impl<'a> Judge<'a> {
         // Taking the whole ledger away also takes away the noise that it shares with RAM.
         let mut unallocated = self.fit_both(&minus(in_use, &self.allocated), &unexplained);
         let mut limit = unallocated.detection_limit;
-        if self.sees_whole_heap() && !self.has(|verdict| verdict <= Verdict::Inconclusive) {
+        // Where the ledger speaks for the heap, the other pages are tested without its blocks in flight.
+        if let Some(unsampled) = self.unsampled_rate().filter(|_| !self.has(|it| it <= Verdict::Inconclusive))
+        {
             let (pages, in_heap) = (outside_heap(self.boundaries), self.boundaries.live(Pool::is_in_heap));
             let outside = self.fit_both(&minus(&pages, &minus(&self.allocated, &in_heap)), &pages);
-            limit = limit.min(outside.detection_limit);
+            limit = limit.min(outside.detection_limit.max(unsampled));
             if outside.is_rising() && outside.matters() && !unallocated.is_firm() {
                 unallocated = outside;
             }

@@ -165,7 +165,6 @@ impl Pipeline {
         counters.uncounted_cache = losses(Loss::File);
         counters.lost_stacks += self.ledger.unkept;
         counters.thinnings = self.ledger.thinnings;
-        counters.max_sample_bytes = self.steering.max_sample_bytes.max(2 << self.ledger.shift());
         Span {
             end_seconds: (self.epoch.ticked_ns - self.started_ns) as f64 / 1e9,
             footprint: Footprint {
@@ -177,6 +176,8 @@ impl Pipeline {
             step: self.clock.step(),
             devices,
             processes: Vec::new(),
+            max_sample_bytes: std::mem::take(&mut self.steering.max_sample_bytes)
+                .max(2 << self.ledger.shift()),
             deltas,
         }
     }

@@ -47,7 +47,6 @@ fn small_blocks_are_sampled_and_weighed() {
     let report = lab.trace(&mut lab.trainer("small"), &format!("{EPOCH_LINE} --epochs 8"));
     report.verdict("leak").site(0, "trainer.c", "row").rate(0, 2 * MIB, 15);
     assert_eq!(report["findings"][0]["evidence"], "sampled");
-    assert_eq!(report["counters"]["max_sample_bytes"], 8192);
 }
 
 #[test]
