@@ -19,7 +19,7 @@ enum Verb {
         #[arg(long, default_value_t = 1_000_000)]
         first_seed: u64,
         /// The number of seeds, each of which gives four traces.
-        #[arg(long, default_value_t = 2500)]
+        #[arg(long, default_value_t = 10_000)]
         seeds: u64,
     },
     /// Keep recordings in `fixtures/replays`, with neutral paths.

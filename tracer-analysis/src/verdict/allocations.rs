@@ -21,11 +21,6 @@ fn is_leak(finding: &Judged<'_>) -> bool {
     finding.trend.grows() && finding.site() != Some(Site::Older)
 }
 
-/// Whether it shrinks: firmly, or likely and without ever rising.
-fn is_falling(Judged { trend, .. }: &Judged<'_>) -> bool {
-    trend.rate.mean + trend.firm_rate < 0.0 || trend.rate.high < 0.0 && trend.rises == 0
-}
-
 fn has_filled(finding: &Judged<'_>) -> bool {
     finding.trend.is_slowing && finding.trend.matters() && !finding.trend.is_rising()
 }
@@ -52,7 +47,8 @@ impl<'a> Judge<'a> {
         for it in stacks.iter().filter(|it| has_filled(it) && !self.may_be_unsampled(it)) {
             (0..).zip(&mut caches).for_each(|(at, sum)| *sum += it.levels[it.trend.window.start.min(at)]);
         }
-        let falls = total_levels(stacks.iter().filter(|it| is_falling(it) && !has_filled(it)), count);
+        let falls =
+            total_levels(stacks.iter().filter(|it| it.trend.rate.high < 0.0 && !has_filled(it)), count);
         let (mut leaks, mut rises): (Vec<_>, Vec<_>) = sites.into_iter().chain(stacks).partition(is_leak);
         let leaked = total_levels(&leaks, count);
         let others = minus(&self.boundaries.live(|pool| Kind::of(pool) == Kind::Allocated(memory)), &leaked);

@@ -54,7 +54,8 @@ pub(super) fn limit_to<'a>(leaks: &mut Vec<Judged<'a>>, measure: &[f64]) -> Vec<
     let all = total_rate(&*leaks).mean;
     let (mut excess, error) = if beyond.grows() && !beyond.is_released {
         (beyond.rate.mean, beyond.firm_rate - beyond.rate.mean)
-    } else if all > measured.firm_rate {
+    } else if all > measured.firm_rate.min(EXCEEDS * measured.rate.high) {
+        // Two or three walks can make nothing firm, but they can show that most of a leak is not there.
         (if measured.grows() { all - measured.rate.mean } else { all }, 0.0)
     } else {
         return Vec::new();

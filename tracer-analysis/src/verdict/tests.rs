@@ -456,6 +456,19 @@ fn of_two_growing_sites_the_one_whose_rate_ram_lacks_is_unwritten() {
 }
 
 #[test]
+fn three_walks_show_that_large_mappings_are_not_written_to() {
+    let mut trace = Trace::new();
+    for (index, swing) in (1..).zip([90, -90, 90, -90, 90, -89]) {
+        trace.causes.mappings += index << 16;
+        let mut span = trace.next(1.0, 8, swing);
+        span.deltas[0].pool = Pool::Mapping;
+        span.footprint.causes.take_if(|_| index % 3 != 0);
+        trace.timeline.apply(&Update::Epoch(Epoch { index, clock: Clock::Output, span, ..Epoch::default() }));
+    }
+    assert!(trace.check(Verdict::Steady).notices[0].message.contains("not written to"));
+}
+
+#[test]
 fn walks_that_have_stopped_cannot_clear_a_later_leak() {
     let mut trace = Trace::new();
     trace.epochs(8, 0, 0);
