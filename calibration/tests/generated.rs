@@ -1,5 +1,7 @@
 //! Judges a small seeded share of the generated traces. `cargo xtask calibrate` judges many more.
 
+use std::sync::LazyLock;
+
 use leakline_calibration::noise::Noise;
 use leakline_calibration::replays::timeline;
 use leakline_calibration::score::{Case, Score, cases};
@@ -10,14 +12,15 @@ use tracer_analysis::timeline::Timeline;
 
 const MOST_EPOCHS: usize = 100;
 
+static NOISE: LazyLock<Noise> = LazyLock::new(|| Noise::from_replays().unwrap());
+
 fn some_cases() -> Vec<Case> {
-    let noise = Noise::from_replays().unwrap();
-    (0..100).flat_map(|seed| cases(seed, &noise, MOST_EPOCHS)).collect()
+    (0..100).flat_map(|seed| cases(seed, &NOISE, MOST_EPOCHS)).collect()
 }
 
 #[test]
 fn the_error_rates_meet_their_targets() {
-    let score = Score::of(0..1000, &Noise::from_replays().unwrap(), MOST_EPOCHS);
+    let score = Score::of(0..1000, &NOISE, MOST_EPOCHS);
     assert!(score.misses().is_empty(), "{:?}\n{score}", score.misses());
 }
 

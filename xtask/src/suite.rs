@@ -15,7 +15,7 @@ const TESTS: &str = "test --locked --workspace --features xtask/e2e \
     --exclude leakline-fuzz --exclude tracer-ebpf --exclude tracer-sampler";
 
 pub(crate) fn build() -> Result<()> {
-    cargo("build --locked --release").run()
+    cargo("build --locked --release --bin leakline --bin leaklined").run()
 }
 
 pub(crate) fn demo() -> Result<()> {
@@ -43,11 +43,12 @@ pub(crate) fn all() -> Result<()> {
     let installing = thread::spawn(tools::install_for_tests);
     build()?;
     join(installing)?;
-    let mut others = None;
+    let mut others = Vec::new();
     let filters = ["--skip", "cases::", "--skip", "::long::"].map(String::from);
     // Cargo builds one thing at a time, so the others wait until the end-to-end tests have been built.
-    let outcome = end_to_end(&filters, || others = Some(thread::spawn(|| ["lint", "unit"].map(when_idle))));
-    others.into_iter().flat_map(join).map(show).fold(outcome, Result::and)
+    let start_others = || others.extend(["lint", "unit"].map(|verb| thread::spawn(move || when_idle(verb))));
+    let outcome = end_to_end(&filters, start_others);
+    others.into_iter().map(join).map(show).fold(outcome, Result::and)
 }
 
 fn join<T>(thread: JoinHandle<T>) -> T {

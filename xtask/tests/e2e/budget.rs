@@ -163,14 +163,14 @@ fn check_evaluation(words: &str, flags: &str) {
     report.check(report["findings"][0]["phase"] == "end", "growth at the end");
 }
 
-#[test]
-fn a_leak_in_a_short_evaluation_is_named() {
-    check_evaluation("8", "--budget 6%");
-}
-
 /// Epochs of 30 s, on the default budget.
 mod long {
     use super::*;
+
+    #[test]
+    fn a_leak_in_a_short_evaluation_is_named() {
+        check_evaluation("8", "--budget 6%");
+    }
 
     #[test]
     fn tensors_kept_by_the_evaluation_are_named() {

@@ -243,19 +243,6 @@ fn nvml_gives_the_capacity_and_a_forecast_of_its_own() {
     );
 }
 
-#[test]
-fn on_a_budget_tensors_are_followed_by_their_totals_and_named_in_windows() {
-    // A line takes two kept tensors, and the first windows see about one each. Sixty epochs pay for three.
-    let flags = |epochs| format!("--burst 0s --budget 10% --epochs {epochs}");
-    let report = tensors("leak-busy", &flags(60));
-    report
-        .verdict("leak")
-        .site(0, "gpu_tensors.py", "outputs")
-        .rate(0, 8 * MIB, 15)
-        .notice("tensors_estimated", "windows");
-    tensors("busy", &flags(30)).flat().notice("tensors_estimated", "windows");
-}
-
 fn tensorflow(words: &str, flags: &str) -> Report {
     let lab = Lab::new();
     trace(&lab, &mut lab.python("tensorflow", "tensorflow_pool.py", words), flags).0
@@ -295,4 +282,21 @@ fn the_suite_for_a_real_gpu_says_why_it_cannot_run() {
     let ended = lab.finish(suite.arg(binary("")).env("CUDA_VISIBLE_DEVICES", ""));
     assert_eq!(ended.code, 77);
     assert!(ended.stderr.contains("PyTorch finds no GPU"), "{}", ended.stderr);
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn on_a_budget_tensors_are_followed_by_their_totals_and_named_in_windows() {
+        // A line takes two kept tensors, and the first windows see about one each. Sixty epochs pay for three.
+        let flags = |epochs| format!("--burst 0s --budget 10% --epochs {epochs}");
+        let report = tensors("leak-busy", &flags(60));
+        report
+            .verdict("leak")
+            .site(0, "gpu_tensors.py", "outputs")
+            .rate(0, 8 * MIB, 15)
+            .notice("tensors_estimated", "windows");
+        tensors("busy", &flags(30)).flat().notice("tensors_estimated", "windows");
+    }
 }

@@ -51,66 +51,6 @@ impl<'a> Machine<'a> {
 }
 
 #[test]
-fn two_nodes_of_torchrun_give_one_report_though_a_link_is_cut() {
-    let lab = Lab::new();
-    let [laptop, first, second] = ["laptop", "gpu-a", "gpu-b"].map(|name| Machine::new(&lab, name));
-    [(&laptop, &first, 1), (&laptop, &second, 2), (&first, &second, 3)]
-        .into_iter()
-        .for_each(|(a, b, net)| a.link(b, net));
-    lab.finish(&mut lab.leakline("certs fleet")).succeeded();
-    let start = |(rank, node): (u32, &Machine<'_>)| {
-        let mut daemon = lab.start(
-            &mut node
-                .run(&lab.command(binary("leaklined"), "--listen 0.0.0.0:7457 --credentials fleet/daemon")),
-        );
-        daemon.await_text("listening on");
-        let words = format!("-m torch.distributed.run --nnodes=2 --node-rank={rank} --master-addr=10.0.3.1");
-        let mut torchrun = node
-            .run(lab.command(cached("torch/bin/python"), &words).arg(fixture("torch_job.py")).arg("nodes"));
-        (daemon, lab.start(torchrun.env("GLOO_SOCKET_IFNAME", "net3")))
-    };
-    let mut nodes = [(0, &first), (1, &second)].map(start);
-    nodes[0].1.await_text("epoch 2");
-
-    fs::write(lab.path("hosts"), "\u{feff}10.0.1.2 slots=1\r\n10.0.2.2 slots=1\r\n").unwrap();
-    let leakline = |words: &str| {
-        laptop.run(&lab.leakline(&format!("{words} --hosts hosts --credentials fleet/clients/root")))
-    };
-    let mut tracer =
-        lab.start(&mut leakline(&format!("attach --match torch_job.py {EPOCH_LINE} -o %h --format json")));
-    tracer.await_text("10.0.2.2: #1 ");
-    second.ip("link set net2 down");
-    tracer.await_text("10.0.2.2: the connection broke");
-    second.ip("link set net2 up");
-    tracer.await_text("10.0.2.2: #9 ");
-    let ids: Value =
-        serde_json::from_str(&lab.finish(&mut leakline("traces --format json")).succeeded().stdout).unwrap();
-    let ids = [0, 1].map(|index| ids[index]["trace"].as_str().unwrap()).join(" ");
-    lab.finish(&mut leakline(&format!("detach {ids}"))).succeeded();
-    let json = serde_json::from_str(&tracer.finish().said(0, &["the connection is back"]).stdout).unwrap();
-
-    let view = |flags| {
-        lab.finish(&mut lab.leakline(&format!("report 10.0.1.2 10.0.2.2 {flags}"))).succeeded().stdout
-    };
-    let report = Report { json, text: view("") };
-    report.verdict("leak").clock("output").site(0, "torch_job.py", "kept").rate(0, 4 * MIB, 25);
-    report.check(
-        report.text.contains("(2 nodes, 2 ranks)") && report.text.contains("in rank 1 on gpu-b"),
-        "the place",
-    );
-    assert_eq!(
-        [&report["findings"][0]["nodes"], &report["findings"][0]["roles"]],
-        [&json!(["gpu-b"]), &json!(["rank 1"])]
-    );
-    assert_eq!(report.json, serde_json::from_str::<Value>(&view("--format json")).unwrap());
-    lab.finish(&mut leakline(&format!("fetch {ids} -o %h.fetched"))).succeeded();
-    assert!(
-        fs::read(lab.path("10.0.2.2")).unwrap() == fs::read(lab.path("10.0.2.2.fetched")).unwrap(),
-        "a gap or a duplicate"
-    );
-}
-
-#[test]
 fn intervals_do_not_use_up_the_epochs_that_are_awaited() {
     let (lab, other) = (Lab::new(), Lab::new());
     let [(_first, loud), (_second, silent)] = [&lab, &other].map(|lab| lab.daemon(""));
@@ -153,4 +93,72 @@ fn a_node_that_drops_out_is_reported_and_the_rest_go_on() {
     report
         .notice("node_lost", "cannot reach a daemon at unix:absent")
         .check(report["nodes"][0]["epochs"] == 8, "all epochs");
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn two_nodes_of_torchrun_give_one_report_though_a_link_is_cut() {
+        let lab = Lab::new();
+        let [laptop, first, second] = ["laptop", "gpu-a", "gpu-b"].map(|name| Machine::new(&lab, name));
+        [(&laptop, &first, 1), (&laptop, &second, 2), (&first, &second, 3)]
+            .into_iter()
+            .for_each(|(a, b, net)| a.link(b, net));
+        lab.finish(&mut lab.leakline("certs fleet")).succeeded();
+        let start = |(rank, node): (u32, &Machine<'_>)| {
+            let mut daemon =
+                lab.start(&mut node.run(
+                    &lab.command(binary("leaklined"), "--listen 0.0.0.0:7457 --credentials fleet/daemon"),
+                ));
+            daemon.await_text("listening on");
+            let words =
+                format!("-m torch.distributed.run --nnodes=2 --node-rank={rank} --master-addr=10.0.3.1");
+            let mut torchrun = node.run(
+                lab.command(cached("torch/bin/python"), &words).arg(fixture("torch_job.py")).arg("nodes"),
+            );
+            (daemon, lab.start(torchrun.env("GLOO_SOCKET_IFNAME", "net3")))
+        };
+        let mut nodes = [(0, &first), (1, &second)].map(start);
+        nodes[0].1.await_text("epoch 2");
+
+        fs::write(lab.path("hosts"), "\u{feff}10.0.1.2 slots=1\r\n10.0.2.2 slots=1\r\n").unwrap();
+        let leakline = |words: &str| {
+            laptop.run(&lab.leakline(&format!("{words} --hosts hosts --credentials fleet/clients/root")))
+        };
+        let mut tracer = lab
+            .start(&mut leakline(&format!("attach --match torch_job.py {EPOCH_LINE} -o %h --format json")));
+        tracer.await_text("10.0.2.2: #1 ");
+        second.ip("link set net2 down");
+        tracer.await_text("10.0.2.2: the connection broke");
+        second.ip("link set net2 up");
+        tracer.await_text("10.0.2.2: #9 ");
+        let ids: Value =
+            serde_json::from_str(&lab.finish(&mut leakline("traces --format json")).succeeded().stdout)
+                .unwrap();
+        let ids = [0, 1].map(|index| ids[index]["trace"].as_str().unwrap()).join(" ");
+        lab.finish(&mut leakline(&format!("detach {ids}"))).succeeded();
+        let json =
+            serde_json::from_str(&tracer.finish().said(0, &["the connection is back"]).stdout).unwrap();
+
+        let view = |flags| {
+            lab.finish(&mut lab.leakline(&format!("report 10.0.1.2 10.0.2.2 {flags}"))).succeeded().stdout
+        };
+        let report = Report { json, text: view("") };
+        report.verdict("leak").clock("output").site(0, "torch_job.py", "kept").rate(0, 4 * MIB, 25);
+        report.check(
+            report.text.contains("(2 nodes, 2 ranks)") && report.text.contains("in rank 1 on gpu-b"),
+            "the place",
+        );
+        assert_eq!(
+            [&report["findings"][0]["nodes"], &report["findings"][0]["roles"]],
+            [&json!(["gpu-b"]), &json!(["rank 1"])]
+        );
+        assert_eq!(report.json, serde_json::from_str::<Value>(&view("--format json")).unwrap());
+        lab.finish(&mut leakline(&format!("fetch {ids} -o %h.fetched"))).succeeded();
+        assert!(
+            fs::read(lab.path("10.0.2.2")).unwrap() == fs::read(lab.path("10.0.2.2.fetched")).unwrap(),
+            "a gap or a duplicate"
+        );
+    }
 }
