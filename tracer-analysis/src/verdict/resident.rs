@@ -51,14 +51,19 @@ pub(super) fn limit_to<'a>(leaks: &mut Vec<Judged<'a>>, measure: &[f64]) -> Vec<
     let fit = |levels: &[f64]| stats::fit(largest.trend.within(levels), &[], Test::ALONE);
     // The difference lacks the noise that both share.
     let (measured, beyond) = (fit(measure), fit(&minus(&total_levels(&*leaks, measure.len()), measure)));
-    let all = total_rate(&*leaks).mean;
-    let (mut excess, error) = if beyond.grows() && !beyond.is_released {
-        (beyond.rate.mean, beyond.firm_rate - beyond.rate.mean)
-    } else if all > measured.firm_rate.min(EXCEEDS * measured.rate.high) {
-        // Two or three walks can make nothing firm, but they can show that most of a leak is not there.
-        (if measured.grows() { all - measured.rate.mean } else { all }, 0.0)
-    } else {
-        return Vec::new();
+    // A measure that rests may be waiting for the leak's next step.
+    let steps =
+        largest.levels.array_windows().map(|[from, to]| to - from).filter(|&it| DWARFS * it > largest.rate());
+    let (all, next_step) = (total_rate(&*leaks).mean, EXCEEDS * stats::median(steps.collect()));
+    // Two or three walks can make nothing firm, but they can show that most of a leak is not there.
+    let most = measured.firm_rate.min(EXCEEDS * measured.rate.high);
+    let (mut excess, error) = match () {
+        () if beyond.grows() && !beyond.is_released => {
+            (beyond.rate.mean, beyond.firm_rate - beyond.rate.mean)
+        }
+        () if measured.grows() && all > most => (all - measured.rate.mean, 0.0),
+        () if !measured.grows() && all > most + next_step / measured.window.len() as f64 => (all, 0.0),
+        () => return Vec::new(),
     };
     // The excess is likeliest to be all of a leak of that size, or else part of the largest blocks.
     leaks.sort_by_cached_key(|leak| {

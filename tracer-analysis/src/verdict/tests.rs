@@ -469,6 +469,28 @@ fn three_walks_show_that_large_mappings_are_not_written_to() {
 }
 
 #[test]
+fn mappings_that_leak_are_not_cleared_by_walks_that_missed_their_growth() {
+    for walks in [&[][..], &[7, 8]] {
+        let mut trace = Trace::new();
+        trace.timeline.points[0].footprint.causes = None;
+        for index in 1..=18 {
+            let gain = if index % 3 == 0 { 12 } else { 0 };
+            trace.causes.mappings += (gain * MIB) as u64;
+            let mut span = trace.next(1.0, gain, 0);
+            span.deltas[0].pool = Pool::Mapping;
+            span.footprint.causes.take_if(|_| !walks.contains(&index));
+            trace.timeline.apply(&Update::Epoch(Epoch {
+                index,
+                clock: Clock::Output,
+                span,
+                ..Epoch::default()
+            }));
+        }
+        assert_eq!(trace.check(Verdict::Leak).harmful_growth(false), 4 * MIB);
+    }
+}
+
+#[test]
 fn walks_that_have_stopped_cannot_clear_a_later_leak() {
     let mut trace = Trace::new();
     trace.epochs(8, 0, 0);

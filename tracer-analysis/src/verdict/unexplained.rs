@@ -55,7 +55,6 @@ impl<'a> Judge<'a> {
         // A small part of a leak is what its blocks cost beyond their size, such as malloc's headers.
         let leaked: f64 =
             self.answer.findings.iter().filter(|it| it.verdict == Verdict::Leak).map(Judged::rate).sum();
-
         if trend.matters() && !is_in_flight && is_most(trend.rate.mean.max(0.0), leaked) {
             self.list_resident(self.finding(Verdict::Leak, Cause::Filling, trend));
         }
