@@ -437,6 +437,22 @@ fn blocks_in_flight_blur_the_limit_only_where_a_leak_could_have_gone_unsampled()
 }
 
 #[test]
+fn a_last_walk_that_finds_the_holes_in_use_is_no_doubt_but_new_mappings_are() {
+    for (in_heap, verdict) in [(true, Verdict::Steady), (false, Verdict::Inconclusive)] {
+        let mut trace = Trace::new();
+        trace.causes.allocator_slack = 20 << 20;
+        trace.epochs(9, 0, 0);
+        if in_heap {
+            trace.causes.allocator_slack -= 16 << 20;
+            trace.causes.live_heap += 16 << 20;
+        } else {
+            trace.causes.mappings += 16 << 20;
+        }
+        trace.epochs(1, 0, 0).check(verdict);
+    }
+}
+
+#[test]
 fn of_two_growing_sites_the_one_whose_rate_ram_lacks_is_unwritten() {
     for (written, unwritten) in [(2, 9), (9, 2)] {
         let mut trace = Trace::new();

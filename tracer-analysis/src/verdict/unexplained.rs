@@ -9,7 +9,7 @@ use super::kinds::{Cause, Verdict};
 use super::resident::outside_heap;
 use crate::constants::{FIRM, MIN_GROWTH, is_most};
 use crate::series::sites::{self, Kind, Site};
-use crate::stats::{self, Test, minus};
+use crate::stats::{self, Test, Trend, minus};
 
 impl<'a> Judge<'a> {
     /// The rate of a leak in the heap that its sample may have missed, if the ledger follows the heap's blocks.
@@ -51,13 +51,24 @@ impl<'a> Judge<'a> {
             return shares.into_iter().for_each(|share| self.list(share));
         }
         let trend = if direct.is_firm() && !unallocated.grows() { direct } else { unallocated };
-        let is_in_flight = !trend.is_rising() && trend.bytes <= self.boundaries.peak_excess(&trend.window);
+        let is_in_flight = !trend.is_rising() && trend.bytes <= self.room_in_flight(&trend);
         // A small part of a leak is what its blocks cost beyond their size, such as malloc's headers.
         let leaked: f64 =
             self.answer.findings.iter().filter(|it| it.verdict == Verdict::Leak).map(Judged::rate).sum();
         if trend.matters() && !is_in_flight && is_most(trend.rate.mean.max(0.0), leaked) {
             self.list_resident(self.finding(Verdict::Leak, Cause::Filling, trend));
         }
+    }
+
+    /// What a walk can catch in the middle of a step: as much as the job's peaks add and, if the rise is in its
+    /// heap, as much as that takes from its holes at other times.
+    fn room_in_flight(&self, trend: &Trend) -> f64 {
+        let holes = Vec::from_iter(
+            self.boundaries.at().filter_map(|it| Some(it.footprint.causes?.allocator_slack as f64)),
+        );
+        let taken = stats::largest_drop(holes.array_windows().map(|[from, to]| to - from));
+        let in_heap = stats::rise(trend.within(&self.boundaries.walked(|it| it.live_heap)));
+        self.boundaries.peak_excess(&trend.window) + if is_most(in_heap, trend.bytes) { taken } else { 0.0 }
     }
 
     /// Lists RAM that grows without allocations, under the kind of page that makes up most of it.
