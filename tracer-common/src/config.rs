@@ -70,8 +70,8 @@ pub struct KernelLayout {
     pub folio_order: u32,
     /// Not an offset: the bit of a page's flags that marks a large folio.
     pub head_bit: u32,
-    /// Makes the size of [`ProbeSettings`] a multiple of 8.
-    pub padding: u32,
+    /// An offset in bits: that of the flag which marks an `exec` that gains privileges.
+    pub binprm_secureexec: u32,
 }
 
 /// A traced process; a value of the `PROCESSES` map, whose key is the PID.

@@ -31,7 +31,7 @@ pub enum EventKind {
     EpochCall,
     /// The process forked the process `address`.
     Fork,
-    /// The process replaced its program.
+    /// The process replaced its program. `size` is 1 if it gained privileges, and is no longer traced.
     Exec,
     /// The process's last thread ended. `size` is 1 if the kernel killed it for memory.
     Exit,

@@ -1,7 +1,7 @@
 //! Defines the error of a request that the daemon cannot serve. Each message names the cause and the remedy.
 
 /// Each variant becomes one kind of gRPC status.
-#[derive(Debug)]
+#[derive(Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) enum RequestError {
     NotFound(String),
     Invalid(String),

@@ -1,11 +1,14 @@
-//! `leaklined`, the daemon: it places the probes, keeps each trace's ledger, and serves the traces over gRPC.
+//! `leaklined`, the daemon: it places the probes and serves the traces over gRPC. Its workers read the jobs.
 
+mod broker;
 mod cpython;
 mod elf;
 mod epochs;
 mod error;
 mod holder;
+mod ipc;
 mod job;
+mod kernel_support;
 mod libraries;
 mod limits;
 mod measure;
@@ -16,6 +19,7 @@ mod spool;
 mod stacks;
 mod system;
 mod trace;
+mod worker;
 
 use std::process::ExitCode;
 
@@ -40,6 +44,9 @@ struct Args {
     /// Print the manual page
     #[arg(long, hide = true)]
     man: bool,
+    /// Be a worker of the daemon on standard input, and log at this level
+    #[arg(long, hide = true)]
+    worker: Option<Level>,
 }
 
 /// Parses the command line, and serves until told to stop.
@@ -50,7 +57,9 @@ pub fn main() -> ExitCode {
         return ExitCode::from(if written.is_ok() { 0 } else { 2 });
     }
     let levels = [Level::WARN, Level::INFO, Level::DEBUG];
-    let level = levels[usize::from(args.verbose + u8::from(!args.options.private)).min(2)];
+    let level = args
+        .worker
+        .unwrap_or(levels[(usize::from(args.verbose) + usize::from(!args.options.private)).min(2)]);
     // Debug messages from dependencies would bury the daemon's own.
     let targets = Targets::new().with_default(Level::INFO).with_target("leaklined", level);
     tracing_subscriber::fmt()
@@ -68,7 +77,7 @@ pub fn main() -> ExitCode {
     limits::self_limits::raise_oom_score();
     limits::self_limits::set_mmap_threshold();
 
-    match server::serve(&args.options) {
+    match if args.worker.is_some() { worker::run() } else { server::serve(args.options) } {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("leaklined: {error:#}");

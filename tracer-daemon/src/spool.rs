@@ -4,23 +4,31 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use leakline_proto::recording::{self, ReadError, RecordReader};
 use leakline_proto::v1::update::Kind;
 use leakline_proto::{convert, v1};
+use prost::Message;
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tracer_analysis::timeline::Timeline;
 use tracer_model::Update;
 
+use crate::ipc::client;
+use crate::ipc::requests::Request;
+
 /// Limits the deltas that the daemon keeps for its own analysis: about 10 MiB, or hours of one-second epochs.
 const MAX_DELTAS: usize = 200_000;
+/// The updates that end a trace may take a spool this far beyond its limit.
+const OVERRUN_BYTES: u64 = 64 << 20;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct SpoolStatus {
     /// The bytes of the file that hold complete records.
-    length: u64,
+    pub(crate) length: u64,
     pub(crate) epochs: u64,
     pub(crate) ended: bool,
     /// Whether the trace must end, so as not to fill a disk that the job needs. Its last updates still fit.
@@ -29,13 +37,14 @@ pub(crate) struct SpoolStatus {
     failure: Option<String>,
 }
 
-/// The writing end of a spool. Dropping it marks the trace as ended.
+/// The writing end of a spool, which is the daemon's. So a worker that crashes never leaves half a record.
 pub(crate) struct Writer {
     file: Arc<File>,
     /// Whether the file is a recording that outlives the daemon.
     durable: bool,
     max_bytes: u64,
     progress: watch::Sender<SpoolStatus>,
+    appending: Mutex<()>,
 }
 
 /// A handle from which any number of [`Follower`]s can be made.
@@ -45,12 +54,32 @@ pub(crate) struct Spool {
     pub(crate) progress: watch::Receiver<SpoolStatus>,
 }
 
-pub(crate) fn create(mut file: File, durable: bool, max_bytes: u64) -> io::Result<(Writer, Spool)> {
-    file.write_all(&recording::header())?;
-    let (sender, progress) =
-        watch::channel(SpoolStatus { length: recording::header().len() as u64, ..SpoolStatus::default() });
-    let file = Arc::new(file);
-    Ok((Writer { file: file.clone(), durable, max_bytes, progress: sender }, Spool { file, progress }))
+/// The way in which a pipeline adds to its spool.
+pub(crate) struct Appender {
+    pub(crate) spool: Spool,
+    pub(crate) append: Box<dyn Fn(Update) -> io::Result<()> + Send>,
+}
+
+impl Appender {
+    /// Has the broker write each update.
+    pub(crate) fn through_broker() -> io::Result<Self> {
+        let (file, (sender, progress)) =
+            (client::open(Request::OpenSpool, &[])?, watch::channel(SpoolStatus::default()));
+        let append = move |update| {
+            sender.send_replace(client::ask(Request::Append(convert::encode(update).encode_to_vec()))?);
+            Ok(())
+        };
+        Ok(Self { spool: Spool { file: Arc::new(file), progress }, append: Box::new(append) })
+    }
+
+    #[cfg(test)]
+    pub(crate) fn temporary() -> Self {
+        let writer = Writer::create(tempfile::tempfile().unwrap(), false, u64::MAX).unwrap();
+        Self {
+            spool: writer.spool(),
+            append: Box::new(move |update| writer.append(&convert::encode(update)).map(drop)),
+        }
+    }
 }
 
 /// Opens a recording that an earlier daemon made, and returns its snapshot and its spool.
@@ -68,34 +97,61 @@ pub(crate) fn reopen(file: File) -> Option<(v1::Snapshot, Spool)> {
 }
 
 impl Writer {
+    pub(crate) fn create(mut file: File, durable: bool, max_bytes: u64) -> io::Result<Self> {
+        file.write_all(&recording::header())?;
+        let status = SpoolStatus { length: recording::header().len() as u64, ..SpoolStatus::default() };
+        Ok(Self {
+            file: Arc::new(file),
+            durable,
+            max_bytes,
+            progress: watch::Sender::new(status),
+            appending: Mutex::new(()),
+        })
+    }
+
     pub(crate) fn spool(&self) -> Spool {
         Spool { file: self.file.clone(), progress: self.progress.subscribe() }
     }
 
-    pub(crate) fn append(&self, update: Update) -> io::Result<()> {
-        let epoch = if let Update::Epoch(epoch) = &update { epoch.index } else { 0 };
-        let is_last = matches!(update, Update::End(_));
-        let syncs = self.durable && !matches!(update, Update::Names(..));
-        let record = recording::record(&convert::encode(update));
-        let written = (&*self.file)
-            .write_all(&record)
-            .and_then(|()| if syncs { self.file.sync_data() } else { Ok(()) });
+    pub(crate) fn open_to_read(&self) -> io::Result<File> {
+        File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd()))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.progress.borrow().length == recording::header().len() as u64
+    }
+
+    pub(crate) fn append(&self, update: &v1::Update) -> io::Result<SpoolStatus> {
+        let _turn = self.appending.lock().unwrap_or_else(PoisonError::into_inner);
+        let before = self.progress.borrow().clone();
+        if before.ended || before.failure.is_some() {
+            return Err(io::Error::other("the spool has ended"));
+        }
+        let (record, syncs) =
+            (recording::record(update), self.durable && !matches!(update.kind, Some(Kind::Names(_))));
+        let written = match before.length > self.max_bytes.saturating_add(OVERRUN_BYTES) {
+            true => Err(io::ErrorKind::FileTooLarge.into()),
+            false => (&*self.file)
+                .write_all(&record)
+                .and_then(|()| if syncs { self.file.sync_data() } else { Ok(()) }),
+        };
         self.progress.send_modify(|progress| match &written {
             Ok(()) => {
                 progress.length += record.len() as u64;
-                progress.epochs = progress.epochs.max(epoch);
+                if let Some(Kind::Epoch(epoch)) = &update.kind {
+                    progress.epochs = progress.epochs.max(epoch.index);
+                }
                 progress.is_full = progress.length >= self.max_bytes;
                 // A client that has read the last update must never be told that the trace is still running.
-                progress.ended |= is_last;
+                progress.ended |= matches!(update.kind, Some(Kind::End(_)));
             }
             Err(error) => progress.failure = Some(error.to_string()),
         });
-        written
+        written.map(|()| self.progress.borrow().clone())
     }
-}
 
-impl Drop for Writer {
-    fn drop(&mut self) {
+    /// Marks the trace as ended, even if its last update is missing.
+    pub(crate) fn close(&self) {
         self.progress.send_modify(|progress| progress.ended = true);
     }
 }
@@ -144,9 +200,9 @@ impl Follower {
             _ if progress.length > position => {
                 self.reader.read().map_err(|error| format!("the daemon cannot read its spool: {error}"))
             }
-            Some(error) => Err(format!(
-                "the daemon cannot write its spool: {error}. Free some space in its TMPDIR or state directory"
-            )),
+            Some(error) => {
+                Err(format!("the daemon cannot write its spool: {error}. Free some space on its disk"))
+            }
             None => Ok(None),
         }
     }
@@ -183,10 +239,10 @@ mod tests {
 
     #[test]
     fn a_trace_has_ended_as_soon_as_its_end_can_be_read() {
-        let (writer, spool) = create(tempfile::tempfile().unwrap(), false, u64::MAX).unwrap();
-        writer.append(Update::Snapshot(Snapshot::default())).unwrap();
+        let Appender { spool, append } = Appender::temporary();
+        append(Update::Snapshot(Snapshot::default())).unwrap();
         assert!(!spool.progress.borrow().ended);
-        writer.append(Update::End(Ending::Stopped)).unwrap();
+        append(Update::End(Ending::Stopped)).unwrap();
         assert!(spool.progress.borrow().ended);
     }
 }

@@ -101,11 +101,11 @@ fn is_training_command(command: &[String]) -> bool {
 /// Finds the outermost processes that look like training, or are among `traced`.
 fn find(traced: &[Pid], visible: impl Fn(Pid) -> bool) -> Vec<JobCandidate> {
     let job = |process: Process| {
-        let pid = process.pid as Pid;
+        let pid = Some(process.pid as Pid).filter(|&pid| visible(pid))?;
         let command = Some(crate::process::command(pid)).filter(|words| !words.is_empty())?;
         let framework = framework(pid);
         let is_likely = framework.is_some() || is_training_command(&command) || traced.contains(&pid);
-        (is_likely && visible(pid)).then_some((pid, JobCandidate { pids: vec![pid], command, framework }))
+        is_likely.then_some((pid, JobCandidate { pids: vec![pid], command, framework }))
     };
     let mut jobs: BTreeMap<Pid, JobCandidate> =
         procfs::process::all_processes().into_iter().flatten().flatten().filter_map(job).collect();

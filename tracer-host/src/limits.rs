@@ -1,5 +1,6 @@
 //! Finds the limits on a process's memory, and how near it is to them.
 
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use procfs::process::Process;
@@ -44,7 +45,6 @@ const V2: Controller = Controller {
 
 /// The cgroups that limit one process's memory.
 pub struct MemoryLimits {
-    pid: Pid,
     /// The process's memory cgroup, then that cgroup's ancestors.
     cgroups: Vec<PathBuf>,
     files: &'static Controller,
@@ -54,7 +54,7 @@ impl MemoryLimits {
     /// Finds the process's cgroups. Without them, the machine is its only limit.
     pub fn of(pid: Pid) -> Self {
         let (cgroups, files) = cgroups(pid).unwrap_or((Vec::new(), &V2));
-        Self { pid, cgroups, files }
+        Self { cgroups, files }
     }
 
     /// Keeps only the cgroups that the calling process is in too.
@@ -95,18 +95,6 @@ impl MemoryLimits {
         Some((limit, limit.saturating_sub(StatFile::read(folder.join(usage)).value()?)))
     }
 
-    /// Returns the room in the process's own `/dev/shm`.
-    pub fn shm_headroom(&self) -> Option<Headroom> {
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let root =
-            rustix::fs::open(crate::process::proc_path(self.pid, "root"), flags, Mode::empty()).ok()?;
-        let folder = rustix::fs::openat2(root, "dev/shm", flags, Mode::empty(), ResolveFlags::IN_ROOT);
-        let stats = rustix::fs::fstatvfs(folder.ok()?).ok().filter(|stats| stats.f_blocks > 0)?;
-        let [limit_bytes, free_bytes] =
-            [stats.f_blocks, stats.f_bavail].map(|blocks| blocks.saturating_mul(stats.f_frsize));
-        Some(Headroom { limit: Limit::DevShm, limit_bytes, free_bytes })
-    }
-
     fn in_own_cgroup(&self, file: &str) -> Option<StatFile> {
         self.cgroups.first().map(|folder| StatFile::read(folder.join(file)))
     }
@@ -128,6 +116,16 @@ impl MemoryLimits {
         let own = self.in_own_cgroup("memory.pressure").and_then(|pressure| pressure.stalled_seconds());
         own.or_else(|| StatFile::read("/proc/pressure/memory").stalled_seconds()).unwrap_or(0.0)
     }
+}
+
+/// Returns the room in the `/dev/shm` of a process whose root directory is `root`.
+pub fn shm_headroom(root: impl AsFd) -> Option<Headroom> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let folder = rustix::fs::openat2(root, "dev/shm", flags, Mode::empty(), ResolveFlags::IN_ROOT);
+    let stats = rustix::fs::fstatvfs(folder.ok()?).ok().filter(|stats| stats.f_blocks > 0)?;
+    let [limit_bytes, free_bytes] =
+        [stats.f_blocks, stats.f_bavail].map(|blocks| blocks.saturating_mul(stats.f_frsize));
+    Some(Headroom { limit: Limit::DevShm, limit_bytes, free_bytes })
 }
 
 fn cgroups(pid: Pid) -> Option<(Vec<PathBuf>, &'static Controller)> {
@@ -158,8 +156,7 @@ mod tests {
         for (name, text) in contents.iter().chain(&[("meminfo", &machine[..])]) {
             std::fs::write(parent.path().join(name), text).unwrap();
         }
-        let limits =
-            MemoryLimits { pid: 1, cgroups: vec![parent.path().join("job"), parent.path().into()], files };
+        let limits = MemoryLimits { cgroups: vec![parent.path().join("job"), parent.path().into()], files };
         let room = limits.nearest(&StatFile::read(parent.path().join("meminfo"))).unwrap();
         (room.limit, room.free_bytes)
     }

@@ -1,7 +1,10 @@
 //! Reads a process's resident memory, its status and its relatives from `/proc`.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use procfs::FromBufRead;
 use procfs::process::{Process, Stat, StatFlags, Status};
@@ -48,15 +51,18 @@ impl RssCounters {
 /// Returns the id under which `/proc` shows a process's memory and files. That is its PID, or another
 /// thread's id once its main thread has ended.
 pub fn live_tid(pid: Pid) -> Pid {
-    let has_ended = |tid: Pid| {
-        std::fs::read_link(format!("/proc/{tid}/exe"))
-            .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
-    };
     let other_thread = || {
         let threads = std::fs::read_dir(format!("/proc/{pid}/task")).ok()?.flatten();
-        threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok()).find(|&tid| !has_ended(tid))
+        threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok()).find(|&tid| has_memory(tid))
     };
-    has_ended(pid).then(other_thread).flatten().unwrap_or(pid)
+    if has_memory(pid) { pid } else { other_thread().unwrap_or(pid) }
+}
+
+/// Whether a thread has not yet given up its memory. Any user may ask this.
+pub fn has_memory(tid: Pid) -> bool {
+    let mut size = [b'0'];
+    File::open(format!("/proc/{tid}/statm")).and_then(|mut file| file.read(&mut size)).is_ok()
+        && size != *b"0"
 }
 
 /// Returns the path of one of a process's files in `/proc`, by way of [`live_tid`].
@@ -153,6 +159,18 @@ impl ProcessTree {
 /// Refers to one process, even after its PID is reused.
 pub struct PidFd(OwnedFd);
 
+impl From<OwnedFd> for PidFd {
+    fn from(descriptor: OwnedFd) -> Self {
+        Self(descriptor)
+    }
+}
+
+impl AsFd for PidFd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 impl PidFd {
     /// Returns `None` if there is no such process.
     pub fn open(pid: Pid) -> Option<Self> {
@@ -162,7 +180,12 @@ impl PidFd {
 
     /// Whether all the process's threads have ended.
     pub fn has_ended(&self) -> bool {
-        poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Timespec::default()))
+        self.ends_within(Duration::ZERO)
+    }
+
+    /// Waits for the process to end. A signal can cut the wait short.
+    pub fn ends_within(&self, timeout: Duration) -> bool {
+        poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Timespec::try_from(timeout).ok().as_ref())
             .is_ok_and(|ready| ready > 0)
     }
 

@@ -29,6 +29,7 @@ pub enum NoticeCode {
     TensorsEstimated,
     TensorsUnseen,
     UnsupportedPython,
+    WorkerFailed,
     /// A code that only another version of leakline knows. It is passed on unchanged.
     #[serde(untagged)]
     #[strum(default)]

@@ -30,7 +30,8 @@ const LAYERS: &[(&str, &str, &str)] = &[
     (
         "tracer-daemon",
         "aya leakline_proto tracer_analysis tracer_collect tracer_common tracer_host tracer_model",
-        "error system limits process elf cpython libraries epochs sources measure job stacks spool holder trace server",
+        "error system ipc kernel_support limits process elf cpython libraries epochs sources measure job stacks spool \
+         holder trace worker broker server",
     ),
     (
         "tracer-cli",

@@ -126,6 +126,10 @@ impl Daemon {
         let elevated = if geteuid().is_root() { None } else { sudo_command(&program, sudo).await };
         let mut command = elevated.unwrap_or_else(|| Command::new(&program));
         command.args(["--private", "--listen", &address.to_string()]).args((0..args.verbose).map(|_| "-v"));
+        // sudo does not pass the environment on.
+        command.args(
+            std::env::var_os("LEAKLINE_SPOOL_DIR").into_iter().flat_map(|it| ["--spool-dir".into(), it]),
+        );
         // In a process group of their own, the daemon and sudo neither touch the terminal nor receive Ctrl-C.
         let spawned = command.stdin(Stdio::piped()).stdout(Stdio::null()).process_group(0).spawn();
         let mut child = spawned.with_context(|| format!("cannot start {}", program.display()))?;

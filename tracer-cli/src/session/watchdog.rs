@@ -41,7 +41,10 @@ pub(crate) fn start(pid: Pid, args: &OnLimitArgs) {
     let watch = move || {
         let (limits, mut is_armed) = (MemoryLimits::of(pid), true);
         while !job.has_ended() {
-            let headrooms = limits.headroom().into_iter().chain(limits.shm_headroom());
+            let shared = std::fs::File::open(tracer_host::process::proc_path(pid, "root"))
+                .ok()
+                .and_then(tracer_host::limits::shm_headroom);
+            let headrooms = limits.headroom().into_iter().chain(shared);
             if let Some(headroom) = headrooms.max_by(|a, b| used_share(a).total_cmp(&used_share(b))) {
                 if is_armed && used_share(&headroom) >= share {
                     let limit = limit_name(headroom.limit, headroom.limit_bytes);

@@ -9,7 +9,7 @@ pub(crate) mod wrappers;
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use memmap2::Mmap;
@@ -19,7 +19,7 @@ use object::read::elf::{
     FileHeader, ProgramHeader, SectionHeader, SectionTable, Sym, SymbolTable, VersionTable,
 };
 
-use crate::process::permissions::FsView;
+use crate::process::view::FsView;
 
 type Header = FileHeader64<LE>;
 
@@ -50,7 +50,11 @@ impl Module {
         &self.data
     }
 
-    /// Returns a path by which the daemon can reopen this file, even if it has been replaced.
+    pub(crate) fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// Returns a path by which this process can reopen this file, even if it has been replaced.
     pub(crate) fn open_path(&self) -> String {
         format!("/proc/self/fd/{}", self.file.as_raw_fd())
     }

@@ -38,7 +38,7 @@ mod tests {
     use std::sync::Arc;
 
     use crate::elf::Module;
-    use crate::process::permissions::FsView;
+    use crate::process::view::FsView;
 
     #[test]
     fn a_module_whose_file_is_emptied_reads_as_zeros() {

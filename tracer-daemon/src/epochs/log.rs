@@ -6,33 +6,57 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
 use crate::error::RequestError;
-use crate::process::permissions::User;
+use crate::ipc::client;
+use crate::ipc::requests::{Log, Request};
 
 const MAX_READ: usize = 256 << 10;
 
 pub(crate) struct LogFile {
     pub(super) path: PathBuf,
-    reader: User,
+    source: Log,
     file: Option<File>,
     position: u64,
 }
 
+fn open(source: Log) -> io::Result<File> {
+    client::open(Request::OpenLog(source), &[])
+}
+
+fn identity(file: &File) -> Option<(u64, u64)> {
+    file.metadata().ok().map(|file| (file.dev(), file.ino()))
+}
+
 impl LogFile {
-    /// Opens the log with the rights of `reader`, and skips to its end. The file need not exist yet.
-    pub(crate) fn open(path: PathBuf, reader: User) -> Result<Self, RequestError> {
+    /// Opens the log that the client named, and skips to its end. The file need not exist yet.
+    pub(crate) fn named(path: PathBuf) -> Result<Self, RequestError> {
         let name = path.display();
         if !path.is_absolute() {
             return Err(RequestError::Invalid(format!("the log's path must be absolute, and {name} is not")));
         }
-        let file = match reader.open(&path) {
+        let file = match open(Log::Named) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 let message = format!("cannot read the log {name}: {error}. Give a file that you can read");
                 return Err(RequestError::Invalid(message));
             }
             file => file.ok(),
         };
+        Ok(Self::at_end(path, Log::Named, file))
+    }
+
+    /// Opens the file to which the job's stdout or stderr goes, if it is a file.
+    pub(crate) fn output(descriptor: u32) -> Option<Self> {
+        let source = Log::Output(descriptor);
+        Some(Self::at_end(PathBuf::new(), source, Some(open(source).ok()?)))
+    }
+
+    fn at_end(path: PathBuf, source: Log, file: Option<File>) -> Self {
         let position = file.as_ref().and_then(|file| file.metadata().ok()).map_or(0, |file| file.len());
-        Ok(Self { path, reader, file, position })
+        Self { path, source, file, position }
+    }
+
+    /// The device and the inode of the open file.
+    pub(crate) fn identity(&self) -> Option<(u64, u64)> {
+        self.file.as_ref().and_then(identity)
     }
 
     pub(super) fn exists(&self) -> bool {
@@ -52,9 +76,8 @@ impl LogFile {
             self.position = start + count as u64;
             return text;
         }
-        let identity = |file: &std::fs::Metadata| (file.dev(), file.ino());
-        if let Ok(current) = self.reader.open(&self.path)
-            && current.metadata().ok().as_ref().map(identity) != known.as_ref().map(identity)
+        if let Ok(current) = open(self.source)
+            && identity(&current) != self.identity()
         {
             (self.file, self.position) = (Some(current), 0);
         }

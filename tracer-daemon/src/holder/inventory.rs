@@ -8,17 +8,15 @@ use super::{SearchTarget, ranking};
 use crate::error::RequestError;
 use crate::job::scan::ProcessScan;
 use crate::measure;
-use crate::process::permissions::User;
 use crate::process::root::RootProcess;
 
 /// At most this many Python processes are searched, and only those with a fiftieth of the job's memory.
 const MAX_SEARCHED: usize = 4;
 const MIN_SHARE_DIVISOR: u64 = 50;
 
-/// Measures `pid` and its descendants, and ranks the variables of the largest Python processes.
-pub(crate) fn take(pid: Pid, client: &User, client_pid: Option<Pid>) -> Result<Inventory, RequestError> {
-    let root = RootProcess::open(pid, client)?;
-    let scan = ProcessScan::of(pid, client, client_pid);
+/// Measures `root` and its descendants, and ranks the variables of the largest Python processes.
+pub(crate) fn take(root: RootProcess, client_pid: Option<Pid>) -> Result<Inventory, RequestError> {
+    let (pid, scan) = (root.pid, ProcessScan::of(root.pid, client_pid));
     let causes = measure::by_process(scan.measure_targets());
     let resident = |(pid, causes): (Pid, tracer_model::Causes)| {
         Some(ProcessUsage { member: scan.member(pid)?, host_bytes: causes.host_bytes(), causes })

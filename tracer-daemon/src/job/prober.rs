@@ -1,6 +1,6 @@
 //! Places and removes uprobes on a thread of its own. Both take so long that the ring would overflow meanwhile.
 
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
@@ -9,36 +9,15 @@ use tracer_collect::overhead::probe_schedule::ProbeSet;
 use tracer_common::event::Call;
 use tracer_model::Pid;
 
+use crate::ipc::requests::ProbeGroup;
+use crate::kernel_support;
 use crate::libraries::allocators;
 use crate::libraries::code_map::Library;
 use crate::libraries::probes::{self, Probe};
-use crate::sources::kernel::support;
-use crate::sources::kernel::unit_costs::UnitCosts;
-use crate::sources::kernel::uprobes::{self, ProbeLink, Uprobes};
+use crate::sources::kernel::Uprobes;
 
-/// At most this many threads wait for the kernel to finish removing probes.
-const MAX_REMOVALS: usize = 256;
 /// More functions than this in one library with the name given to `--epoch-call` cannot be what was meant.
 const MAX_EPOCH_PROBES: usize = 16;
-
-/// A set of probes that come and go together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum ProbeGroup {
-    /// The malloc family, or the part of it that a window needs.
-    Heap,
-    /// The function that starts an epoch.
-    Epoch,
-    /// A GPU's functions that are called seldom.
-    Driver,
-    /// The GPU and tensor functions that can be called at every operation.
-    Tensors,
-    /// PyTorch's cache of pinned RAM.
-    Pinned,
-}
-
-impl ProbeGroup {
-    pub(super) const ALL: [Self; 5] = [Self::Heap, Self::Epoch, Self::Driver, Self::Tensors, Self::Pinned];
-}
 
 pub(super) type ProbeList = Vec<(Arc<Library>, ProbeGroup)>;
 
@@ -47,9 +26,6 @@ enum ProbeRequest {
     Detach(Pid, &'static [ProbeGroup]),
     Measure,
 }
-
-/// The costs of probes depend only on the machine, so all traces share one measurement.
-static UNIT_COSTS: OnceLock<UnitCosts> = OnceLock::new();
 
 /// The result of probing some of a process's libraries.
 #[derive(Default)]
@@ -71,8 +47,6 @@ pub(crate) struct Prober {
 }
 
 struct Worker {
-    links: FxHashMap<(Pid, ProbeGroup), Vec<ProbeLink>>,
-    removals: Vec<JoinHandle<()>>,
     uprobes: Uprobes,
     epoch_call: Option<String>,
     /// The probes on the epoch function, by library.
@@ -80,40 +54,19 @@ struct Worker {
 }
 
 impl Prober {
-    pub(crate) fn start(uprobes: Uprobes, epoch_call: Option<String>) -> Result<Self> {
+    pub(crate) fn start(epoch_call: Option<String>) -> Result<Self> {
         let ((requests, inbox), (outbox, results)) = (mpsc::channel(), mpsc::channel());
-        let mut worker = Worker {
-            links: FxHashMap::default(),
-            removals: Vec::new(),
-            uprobes,
-            epoch_call,
-            epoch_probes: FxHashMap::default(),
-        };
+        let mut worker = Worker { uprobes: Uprobes, epoch_call, epoch_probes: FxHashMap::default() };
         let work = move || {
             for request in inbox {
                 match request {
                     ProbeRequest::Probe(pid, wanted, set) => {
                         drop(outbox.send(worker.probe(pid, &wanted, set)))
                     }
-                    ProbeRequest::Detach(pid, groups) => {
-                        let links = groups
-                            .iter()
-                            .filter_map(|&group| worker.links.remove(&(pid, group)))
-                            .flatten()
-                            .collect();
-                        worker.remove(links);
-                    }
-                    ProbeRequest::Measure if UNIT_COSTS.get().is_some() => {}
-                    ProbeRequest::Measure => {
-                        if let Some((costs, links)) = UnitCosts::measure(&mut worker.uprobes) {
-                            let _ = UNIT_COSTS.set(costs);
-                            worker.remove(links);
-                        }
-                    }
+                    ProbeRequest::Detach(pid, groups) => worker.uprobes.detach(pid, groups),
+                    ProbeRequest::Measure => worker.uprobes.measure_costs(),
                 }
             }
-            std::mem::take(&mut worker.links).into_values().for_each(|links| worker.remove(links));
-            worker.removals.drain(..).for_each(|removal| drop(removal.join()));
         };
         let thread =
             std::thread::Builder::new().name("prober".into()).spawn(work).context("cannot start a thread")?;
@@ -136,10 +89,6 @@ impl Prober {
     pub(crate) fn measure_costs(&self) {
         self.send(ProbeRequest::Measure);
     }
-
-    pub(crate) fn unit_costs(&self) -> UnitCosts {
-        UNIT_COSTS.get().copied().unwrap_or_default()
-    }
 }
 
 impl Drop for Prober {
@@ -150,14 +99,6 @@ impl Drop for Prober {
 }
 
 impl Worker {
-    fn remove(&mut self, links: Vec<ProbeLink>) {
-        self.removals.retain(|removal| !removal.is_finished());
-        if self.removals.len() >= MAX_REMOVALS {
-            let _ = self.removals.remove(0).join();
-        }
-        self.removals.extend(uprobes::remove(links));
-    }
-
     fn probes(&mut self, library: &Library, group: ProbeGroup, set: ProbeSet) -> Vec<Probe> {
         let module = &library.module;
         match group {
@@ -186,26 +127,24 @@ impl Worker {
 
     fn probe(&mut self, pid: Pid, wanted: &ProbeList, set: ProbeSet) -> ProbeResult {
         let mut result = ProbeResult { pid, ..ProbeResult::default() };
-        let hits_seccomp_bug = support::hits_seccomp_bug(pid);
+        let hits_seccomp_bug = kernel_support::hits_seccomp_bug(pid);
         for &(ref library, group) in wanted {
             let (module, mut probes) = (&library.module, self.probes(library, group, set));
             if group == ProbeGroup::Epoch {
                 result.skipped_functions += probes.drain(probes.len().min(MAX_EPOCH_PROBES)..).count();
             }
             if hits_seccomp_bug && probes.iter().any(|probe| probe.call.needs_return()) {
-                result.failures.push(format!("{}: {}", module.path, support::SECCOMP_BUG));
+                result.failures.push(format!("{}: {}", module.path, kernel_support::SECCOMP_BUG));
                 continue;
             }
-            match self.uprobes.attach(pid, module, &probes) {
-                Ok(links) if links.is_empty() => {}
-                Ok(links) => {
-                    self.links.entry((pid, group)).or_default().extend(links);
+            let points = Vec::from_iter(probes.into_iter().map(Probe::point));
+            match (!points.is_empty()).then(|| self.uprobes.attach((pid, group), module.file(), points)) {
+                None => {}
+                Some(Ok(())) => {
                     result.heap |= group == ProbeGroup::Heap;
                     result.device |= matches!(group, ProbeGroup::Driver | ProbeGroup::Tensors);
                 }
-                Err(error) => result
-                    .failures
-                    .push(format!("{}: {error:#}. The kernel needs CONFIG_UPROBE_EVENTS", module.path)),
+                Some(Err(error)) => result.failures.push(format!("{}: {error}", module.path)),
             }
         }
         result

@@ -7,9 +7,10 @@ use tracer_model::units::plural;
 use tracer_model::{NoticeCode, Pid};
 
 use super::blind_spots;
-use super::prober::{ProbeGroup, ProbeResult};
+use super::prober::ProbeResult;
 use super::process::Process;
 use super::table::Job;
+use crate::ipc::requests::{ProbeGroup, ProcessChange};
 use crate::libraries::code_map::Library;
 use crate::process::mappings::mappings;
 
@@ -40,13 +41,6 @@ impl Job {
         (!new.is_empty()).then(|| kernel.prober.probe(pid, new, ProbeSet::All))
     }
 
-    /// Stops every process from publishing events, ahead of the slow removal of its probes.
-    pub(crate) fn silence_probes(&mut self) {
-        if let Some(kernel) = &mut self.kernel {
-            self.processes.keys().for_each(|&pid| kernel.controls.remove_process(pid));
-        }
-    }
-
     pub(super) fn collect_probe_results(&mut self) {
         while let Some(result) = self.kernel.as_ref().and_then(|it| it.prober.results.try_recv().ok()) {
             self.enable_probes(result);
@@ -57,7 +51,12 @@ impl Job {
     pub(super) fn detach_probes(&mut self, pid: Pid) -> Option<()> {
         self.processes.get_mut(&pid)?.probed.take()?;
         let kernel = self.kernel.as_mut()?;
-        kernel.controls.update(pid, |entry| (entry.heap_probed, entry.device_probed) = (0, 0));
+        let off = ProcessChange {
+            heap_probed: Some(false),
+            device_probed: Some(false),
+            ..ProcessChange::default()
+        };
+        kernel.controls.change(pid, off);
         kernel.prober.detach(pid, &ProbeGroup::ALL);
         Some(())
     }
@@ -73,13 +72,15 @@ impl Job {
                  mappings are seen from here on. Raise --burst or --budget.";
             self.notices.extend(process.probed.as_ref().map(|_| NoticeCode::HeapUnseen.with(message)));
         }
-        kernel.controls.update(pid, |entry| {
-            entry.python = process.python.map(|layout| layout.probe).unwrap_or_default();
-            entry.allocator = allocator.unwrap_or_default();
-            entry.wanted_sizes = if process.is_estimated { HUGE_SIZES | process.window_sizes } else { 0 };
-            entry.heap_probed =
-                if is_throttled { (process.window_sizes != 0).into() } else { entry.heap_probed };
-        });
+        let python = process.python.map(|layout| layout.probe).unwrap_or_default();
+        let change = ProcessChange {
+            python: Some(zerocopy::transmute!(python)),
+            allocator: Some(allocator.unwrap_or_default()),
+            wanted_sizes: Some(if process.is_estimated { HUGE_SIZES | process.window_sizes } else { 0 }),
+            heap_probed: is_throttled.then_some(process.window_sizes != 0),
+            ..ProcessChange::default()
+        };
+        kernel.controls.change(pid, change);
         Some(())
     }
 
@@ -107,7 +108,9 @@ impl Job {
 
     pub(crate) fn open_tensor_window(&mut self, pid: Pid, has_stacks: bool) -> Option<()> {
         let (kernel, process) = self.kernel.as_mut().zip(self.processes.get(&pid))?;
-        kernel.controls.update(pid, |entry| entry.only_totals = (!has_stacks).into());
+        kernel
+            .controls
+            .change(pid, ProcessChange { only_totals: Some(!has_stacks), ..ProcessChange::default() });
         let libraries = process.libraries(ProbeGroup::Tensors, |library| !library.gpu.probes.is_empty());
         kernel.prober.probe(pid, libraries, ProbeSet::All);
         Some(())
@@ -119,7 +122,7 @@ impl Job {
         process.gpus.is_windowed = true;
         process.gpus.contexts.forget_threads();
         process.probed.as_mut()?.retain(|&(_, group)| group != ProbeGroup::Tensors);
-        kernel.controls.update(pid, |entry| entry.only_totals = 1);
+        kernel.controls.change(pid, ProcessChange { only_totals: Some(true), ..ProcessChange::default() });
         kernel.prober.detach(pid, &[ProbeGroup::Tensors]);
         Some(())
     }
@@ -166,10 +169,12 @@ impl Job {
         let Some((kernel, process)) = self.kernel.as_mut().zip(self.processes.get(&result.pid)) else {
             return;
         };
-        kernel.controls.update(result.pid, |entry| {
-            entry.heap_probed |= u32::from(result.heap && !process.is_sampled && !self.is_throttled);
-            entry.device_probed |= u32::from(result.device);
-        });
+        let change = ProcessChange {
+            heap_probed: (result.heap && !process.is_sampled && !self.is_throttled).then_some(true),
+            device_probed: result.device.then_some(true),
+            ..ProcessChange::default()
+        };
+        kernel.controls.change(result.pid, change);
         if let skipped @ 1.. = result.skipped_functions {
             let message = format!(
                 "{} of the name that --epoch-call gives will start no epoch, as there are too many. Choose a rarer name.",

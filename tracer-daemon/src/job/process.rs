@@ -8,13 +8,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_model::{Notice, NoticeCode, Pid, StackId};
 
 use super::gpus::Gpus;
-use super::prober::{ProbeGroup, ProbeList};
+use super::prober::ProbeList;
 use crate::cpython::{Layout, stdout};
 use crate::epochs::buffer::{Stdout, StdoutBuffer};
+use crate::ipc::requests::ProbeGroup;
 use crate::libraries::allocators::HeapKind;
 use crate::libraries::code_map::{CodeMap, Library};
 use crate::process::memory::ProcessMemory;
-use crate::process::permissions::FsView;
+use crate::process::view::FsView;
 
 /// One program in one process. An `exec` replaces it.
 #[derive(Default)]

@@ -1,11 +1,15 @@
 //! Names the processes of a job: main, rank 1, worker 3.
 
-use std::io::Read;
+use std::fs::File;
+use std::io::{self, Read};
 
 use rustc_hash::FxHashMap;
 use tracer_host::process::{ancestors, is_fork, stat};
 use tracer_model::frame_rank::file_name;
 use tracer_model::{Member, Pid};
+
+use crate::ipc::requests::ProcFile;
+use crate::process::files;
 
 /// Launchers give a process its rank in these variables. The first that differs from the parent's is used.
 const RANK_VARIABLES: [&str; 5] = ["RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK"];
@@ -25,18 +29,17 @@ struct ProcessRole {
 #[derive(Default)]
 pub(super) struct Roles(FxHashMap<Pid, ProcessRole>);
 
-fn read_nul_list(pid: Pid, file: &str) -> Vec<String> {
+fn read_nul_list(file: io::Result<File>) -> Vec<String> {
     let mut text = Vec::new();
-    let _ = std::fs::File::open(format!("/proc/{pid}/{file}"))
-        .map(|file| file.take(MAX_TEXT).read_to_end(&mut text));
+    let _ = file.map(|file| file.take(MAX_TEXT).read_to_end(&mut text));
     String::from_utf8_lossy(&text).split('\0').map(str::to_owned).collect()
 }
 
 impl Roles {
     /// Gives a process its role, which builds on its parent's. Returns `None` if the process has ended.
     pub(super) fn assign(&mut self, pid: Pid, is_root: bool) -> Option<Member> {
-        let (own, environment, command) =
-            (stat(pid)?, read_nul_list(pid, "environ"), read_nul_list(pid, "cmdline"));
+        let (own, environment) = (stat(pid)?, read_nul_list(files::open(pid, ProcFile::Environment)));
+        let command = read_nul_list(File::open(format!("/proc/{pid}/cmdline")));
         let rank = |name| {
             environment.iter().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')?.parse().ok())
         };

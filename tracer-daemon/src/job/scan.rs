@@ -8,9 +8,8 @@ use tracer_model::{Member, Pid};
 
 use super::blind_spots;
 use super::table::Job;
-use crate::measure;
-use crate::process::permissions::User;
-use crate::sources::kernel::support;
+use crate::process::files;
+use crate::{kernel_support, measure};
 
 const MAX_PROCESSES: usize = 1024;
 
@@ -21,11 +20,11 @@ pub(crate) struct ProcessScan {
 }
 
 impl ProcessScan {
-    /// Reads the processes that `client` may trace.
-    pub(crate) fn of(root: Pid, client: &User, client_pid: Option<Pid>) -> Self {
-        let mut job = Job::new(root, client.clone(), client_pid);
+    /// Reads the processes that the broker allows.
+    pub(crate) fn of(root: Pid, client_pid: Option<Pid>) -> Self {
+        let mut job = Job::new(root, client_pid);
         let descendants = Vec::from_iter(job.descendants().into_iter().filter(|&pid| pid != root));
-        let allowed = descendants.iter().copied().filter(|&pid| client.may_trace(pid));
+        let allowed = descendants.iter().copied().filter(|&pid| files::may_read(pid));
         for pid in [root].into_iter().chain(allowed).take(MAX_PROCESSES) {
             job.adopt(pid, 0);
             job.current(pid);
@@ -40,8 +39,8 @@ impl ProcessScan {
             let leaderless = (live_tid(pid) != pid).then(blind_spots::without_leader);
             let notices = [blind_spots::in_heap(process), blind_spots::in_tensors(process), leaderless];
             messages.extend(notices.into_iter().flatten().map(|notice| notice.message));
-            let seccomp = format!("The job's heap is not seen: {}.", support::SECCOMP_BUG);
-            messages.extend(support::hits_seccomp_bug(pid).then_some(seccomp));
+            let seccomp = format!("The job's heap is not seen: {}.", kernel_support::SECCOMP_BUG);
+            messages.extend(kernel_support::hits_seccomp_bug(pid).then_some(seccomp));
         }
         let readable = self.job.processes.values().filter(|process| !process.code.0.is_empty()).count();
         if let unread @ 1.. = (1 + self.descendants).saturating_sub(readable) {

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use tracer_common::config::MAX_PROCESSES;
-use tracer_host::process::{ProcessTree, code_bytes, is_fork, live_tid, stat};
+use tracer_host::process::{ProcessTree, code_bytes, has_memory, is_fork, live_tid, stat};
 use tracer_model::{Member, Notice, NoticeCode, Pid};
 
 use super::blind_spots::{self, check_process};
@@ -12,10 +12,8 @@ use super::roles::Roles;
 use crate::epochs::buffer::StdoutBuffer;
 use crate::libraries::code_map::Libraries;
 use crate::measure::MeasureTarget;
-use crate::process::mappings::mappings;
-use crate::process::permissions::User;
+use crate::process::files;
 use crate::sources::kernel::Controls;
-use crate::sources::kernel::uprobes::Uprobes;
 
 /// A child gets heap probes once it has lived this long. Until then only its mappings are followed.
 const PROBE_DELAY_NS: u64 = 250_000_000;
@@ -27,24 +25,14 @@ pub(crate) struct KernelProbes {
 }
 
 impl KernelProbes {
-    pub(crate) fn start(
-        controls: Controls,
-        uprobes: Uprobes,
-        epoch_call: Option<String>,
-    ) -> anyhow::Result<Self> {
-        Ok(Self { controls, prober: Prober::start(uprobes, epoch_call)? })
-    }
-
-    /// The seconds that all probes have added to the job, and the part of that which is due to tensors.
-    pub(crate) fn spent(&self) -> [f64; 2] {
-        self.controls.costs().map(|counts| self.prober.unit_costs().seconds(counts))
+    pub(crate) fn start(epoch_call: Option<String>) -> anyhow::Result<Self> {
+        Ok(Self { controls: Controls::default(), prober: Prober::start(epoch_call)? })
     }
 }
 
 pub(crate) struct Job {
     pub(crate) root: Pid,
-    pub(crate) client: User,
-    /// The daemon and its client are never traced, or their own work would come back as events.
+    /// The daemon, its workers and its client are never traced, or their own work would come back as events.
     own_pids: Vec<Pid>,
     pub(crate) processes: FxHashMap<Pid, Process>,
     pub(crate) libraries: Libraries,
@@ -64,11 +52,10 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    pub(crate) fn new(root: Pid, client: User, client_pid: Option<Pid>) -> Self {
+    pub(crate) fn new(root: Pid, client_pid: Option<Pid>) -> Self {
         Self {
             root,
-            client,
-            own_pids: client_pid.into_iter().chain([std::process::id()]).collect(),
+            own_pids: client_pid.into_iter().chain([std::os::unix::process::parent_id()]).collect(),
             processes: FxHashMap::default(),
             libraries: Libraries::default(),
             kernel: None,
@@ -87,15 +74,15 @@ impl Job {
         ProcessTree::read(&self.own_pids).descendants(self.root, |_| false)
     }
 
-    /// Checks that the client may trace a process, and lets go of it if not, as after it has run a setuid program.
+    /// Checks that a process may be read, and lets go of it if not, as after it has run a setuid program.
     pub(crate) fn admit(&mut self, pid: Pid) -> bool {
-        let is_allowed = self.client.may_trace(pid);
+        let is_allowed = files::may_read(pid);
         if !is_allowed {
             self.kernel.iter_mut().for_each(|kernel| kernel.controls.remove_process(pid));
             let message = format!(
-                "Process {pid} has more privileges than you, and is not traced. Run leakline with sudo to include it."
+                "Process {pid} has privileges that the job did not start with, and is not traced. To trace it, attach to it with sudo."
             );
-            self.notices.extend((!mappings(pid).is_empty()).then(|| NoticeCode::ProcessDenied.with(message)));
+            self.notices.push(NoticeCode::ProcessDenied.with(message));
         }
         is_allowed
     }
@@ -107,7 +94,7 @@ impl Job {
         }
         let has_room = self.processes.len() < MAX_PROCESSES as usize;
         let is_added = self.kernel.as_mut().map_or(has_room, |kernel| kernel.controls.add_process(pid));
-        self.untraced_processes += u64::from(!is_added);
+        self.untraced_processes += u64::from(!is_added && has_memory(live_tid(pid)));
         is_added.then(|| self.adopt(pid, now_ns)).is_some()
     }
 
@@ -175,6 +162,7 @@ impl Job {
         self.roles.remove(pid);
         self.detach_probes(pid);
         self.processes.remove(&pid);
+        files::forget(pid);
     }
 
     /// Returns a process for an event's stack. Without kernel probes nothing announces new code, so the size of the

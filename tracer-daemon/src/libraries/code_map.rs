@@ -7,7 +7,6 @@ use std::sync::{Arc, OnceLock};
 
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use rustc_hash::FxHashMap;
-use tracer_host::process::proc_path;
 use tracer_model::Pid;
 use tracer_model::frame_rank::{SAMPLER_PREFIX, file_name};
 
@@ -17,8 +16,9 @@ use super::probes::Probe;
 use super::torch_cuda::TorchCuda;
 use crate::cpython::Interpreter;
 use crate::elf::Module;
-use crate::process::mappings;
-use crate::process::permissions::FsView;
+use crate::ipc::requests::ProcFile;
+use crate::process::view::FsView;
+use crate::process::{files, mappings};
 
 /// At most this many files are held open for a trace. Code in further files shows as unknown.
 const MAX_LIBRARIES: usize = 8192;
@@ -95,20 +95,17 @@ impl Libraries {
             self.skipped += 1;
             return None;
         }
-        let link = mappings::mapped_file(pid, map);
         let path = path.to_string_lossy().trim_end_matches(" (deleted)").to_owned();
-        let file = match std::fs::metadata(&link) {
-            Ok(file) if file.is_file() => File::open(link).ok()?,
+        let file = match files::open(pid, ProcFile::Mapped(map.address.0, map.address.1)) {
             // `map_files` needs privileges. Without them, use the path if it still leads to the same file.
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => view
                 .open(path.as_ref())
                 .ok()
                 .filter(|file| file.metadata().is_ok_and(|file| file.ino() == map.inode))?,
-            _ => return None,
+            file => file.ok()?,
         };
-        let identity = |file: std::fs::Metadata| (file.dev(), file.ino());
-        let is_program =
-            identity(file.metadata().ok()?) == identity(std::fs::metadata(proc_path(pid, "exe")).ok()?);
+        let identity = |file: &File| file.metadata().ok().map(|file| (file.dev(), file.ino()));
+        let is_program = identity(&file)? == identity(&files::open(pid, ProcFile::Program).ok()?)?;
         let is_sampler = file_name(&path).starts_with(SAMPLER_PREFIX);
         let module = Module::new(file, path, is_program, view.clone())?;
         let heap = allocators::heap(&module);

@@ -17,9 +17,10 @@ pub(crate) struct Probe {
 }
 
 impl Probe {
-    pub(crate) fn cookie(self) -> u64 {
+    /// Returns the offset, and the cookie that tells the kernel program the rest.
+    pub(crate) fn point(self) -> (u64, u64) {
         let stepped = if self.is_stepped { cookie::STEPPED } else { 0 };
-        self.call as u64 | u64::from(self.row) << cookie::ROW_SHIFT | stepped
+        (self.offset, self.call as u64 | u64::from(self.row) << cookie::ROW_SHIFT | stepped)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, Rlimit, setrlimit};
 use tracer_host::limits::MemoryLimits;
 use tracer_model::Pid;
 use tracer_model::units::bytes;
@@ -12,8 +13,9 @@ use crate::error::RequestError;
 const RESERVE: u64 = 24 << 20;
 /// Starting a trace takes about this much memory.
 const MIN_TO_START: u64 = 32 << 20;
+const RAISED_NICENESS: i32 = -10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct TableSizes {
     pub(crate) ring_bytes: u64,
     /// The number of blocks in the ledger, at about 50 bytes each.
@@ -28,8 +30,9 @@ pub(crate) struct TableSizes {
 }
 
 impl TableSizes {
-    /// Sizes a trace's tables by the memory that is free under the limits that the daemon shares with `pid`.
-    pub(crate) fn choose(pid: Pid, exact: bool) -> Result<Self, RequestError> {
+    /// Sizes a trace's tables by the memory that is free under the limits that the daemon shares with `pid`,
+    /// and by the `most` that its worker may take.
+    pub(crate) fn choose(pid: Pid, exact: bool, most: u64) -> Result<Self, RequestError> {
         let free = shared_headroom(pid);
         if free < RESERVE + MIN_TO_START {
             return Err(RequestError::Busy(format!(
@@ -38,7 +41,7 @@ impl TableSizes {
                 bytes(free as i64)
             )));
         }
-        Ok(Self::within(free, exact))
+        Ok(Self::within(free.min(most), exact))
     }
 
     fn within(free: u64, exact: bool) -> Self {
@@ -72,6 +75,17 @@ pub(crate) fn raise_oom_score() {
             "cannot raise oom_score_adj, so the kernel may kill a job before this daemon: {error}"
         );
     }
+}
+
+/// Raises the calling thread's priority, if it may.
+pub(crate) fn raise_priority() {
+    let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), RAISED_NICENESS);
+}
+
+/// Lets [`raise_priority`] work after this process has given up its capabilities.
+pub(crate) fn allow_raised_priority() {
+    let ceiling = Some((20 - RAISED_NICENESS) as u64);
+    let _ = setrlimit(Resource::Nice, Rlimit { current: ceiling, maximum: ceiling });
 }
 
 /// Makes outgrown tables return to the kernel. By default, glibc learns to keep freed blocks of up to 32 MiB.

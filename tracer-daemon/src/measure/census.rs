@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use tracer_collect::ledger::AddressMap;
-use tracer_host::process::{RssCounters, stat};
+use tracer_host::process::RssCounters;
 use tracer_model::{Census, ClassCount, Pid, SizeClass, SizeHistogram};
 
 use super::chunks::{self, ChunkCounter};
@@ -14,6 +14,7 @@ use super::glibc;
 use super::messages::{MeasureEvent, MeasureRequest, MeasureTarget};
 use super::meter::MemoryMeter;
 use crate::limits::cpu_budget::CpuBudget;
+use crate::process::files;
 use crate::process::memory::ProcessMemory;
 
 const COUNT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -45,7 +46,7 @@ impl HeapState {
         Self {
             exec_id: target.started_ns,
             memory: ProcessMemory::open(target.pid),
-            start: stat(target.pid).and_then(|stat| stat.start_brk),
+            start: files::heap_start(target.pid),
             bins: None,
             counter: ChunkCounter::default(),
             failures: 0,

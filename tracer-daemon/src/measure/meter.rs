@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use tracer_host::limits::MemoryLimits;
+use tracer_host::limits::{MemoryLimits, shm_headroom};
 use tracer_host::process::RssCounters;
 use tracer_model::{Buffers, Causes, Footprint, MAX_SPAN_PROCESSES, Pid};
 
@@ -14,8 +14,9 @@ use super::messages::{MeasureEvent, MeasureTarget};
 use super::pagemap::Pagemap;
 use super::preexisting::PreexistingMap;
 use super::walk::{AddressSpace, CodeCache, PageWalk};
-use crate::process::mappings;
+use crate::ipc::requests::ProcFile;
 use crate::process::memory::ProcessMemory;
+use crate::process::{files, mappings};
 
 /// Libraries' code is walked only this often, since it hardly changes and takes longest to walk.
 const CODE_TTL: Duration = Duration::from_secs(30);
@@ -112,7 +113,10 @@ impl MemoryMeter {
                 room.free_bytes = (room.free_bytes + polled.unwrap_or(host_bytes)).saturating_sub(host_bytes);
                 room
             });
-            self.last.shared_headroom = limits.shm_headroom();
+            self.last.shared_headroom = self
+                .targets
+                .first()
+                .and_then(|root| shm_headroom(files::open(root.pid, ProcFile::Root).ok()?));
             self.last.refault_bytes = limits.refault_bytes();
             self.last.stalled_seconds = limits.stalled_seconds();
         }

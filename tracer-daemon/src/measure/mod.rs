@@ -23,7 +23,7 @@ use tracer_host::limits::MemoryLimits;
 use tracer_model::{Causes, Pid};
 
 use crate::limits::cpu_budget::CpuBudget;
-use crate::limits::self_limits::HeadroomMonitor;
+use crate::limits::self_limits::{self, HeadroomMonitor};
 use census::HeapCounter;
 use messages::MeasureRequest;
 pub(crate) use messages::{MeasureEvent, MeasureTarget, Measurement};
@@ -33,9 +33,6 @@ use meter::MemoryMeter;
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// More requests than the publisher's queue can have outstanding, so that sending one never blocks.
 const QUEUE: usize = 512;
-/// The thread's raised priority. On a busy machine a measurement would otherwise come epochs late, and hold
-/// the lock on the job's mappings while it waits for a core. [`CpuBudget`] still limits its CPU time.
-const NICENESS: i32 = -10;
 
 /// Walks a job once. A page that several processes share is counted for the first of them.
 pub(crate) fn by_process(targets: Vec<MeasureTarget>) -> Vec<(Pid, Causes)> {
@@ -97,8 +94,9 @@ fn run(root: Pid, inbox: &Receiver<Task>, send: &impl Fn(MeasureEvent), flags: &
     let (mut meter, mut counter, mut walk_budget) =
         (MemoryMeter::default(), HeapCounter::new(), CpuBudget::new());
     let (mut waiting, mut pause) = (VecDeque::<Task>::new(), POLL_INTERVAL);
-    // This fails harmlessly if the daemon is not privileged.
-    let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICENESS);
+    // On a busy machine a measurement would otherwise come epochs late, and hold the lock on the job's mappings
+    // while it waits for a core. `CpuBudget` still limits its CPU time.
+    self_limits::raise_priority();
     loop {
         flags.is_idle.store(waiting.is_empty(), Ordering::Relaxed);
         let task = waiting.pop_front().map_or_else(|| inbox.recv_timeout(pause), Ok);

@@ -10,6 +10,8 @@ use tracer_common::event::PAGE;
 use tracer_model::Pid;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::ipc::requests::ProcFile;
+use crate::process::files;
 use crate::system::subpages;
 
 const FRAME: u64 = (1 << 55) - 1;
@@ -57,7 +59,7 @@ pub(crate) struct Pagemap(File);
 
 impl Pagemap {
     pub(crate) fn open(pid: Pid) -> Option<Self> {
-        File::open(tracer_host::process::proc_path(pid, "pagemap")).ok().map(Self)
+        files::open(pid, ProcFile::Pagemap).ok().map(Self)
     }
 
     /// Fills `pages` with an entry for each [`PAGE`] from `address` on. Fails once the process has ended.

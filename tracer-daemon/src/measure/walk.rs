@@ -3,7 +3,6 @@
 //! Unlike `smaps`, the ledger's address map can tell malloc's pages from Python's in a merged mapping.
 
 use std::ops::Range;
-use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
@@ -16,7 +15,10 @@ use super::buffers::{self, LargeBlock};
 use super::messages::MeasureTarget;
 use super::pagemap::{Page, Pagemap, SeenFrames};
 use super::preexisting::PreexistingMap;
+use crate::ipc::requests::ProcFile;
+use crate::process::files;
 use crate::process::mappings::{self, ARENA_ALIGNMENT};
+use tracer_model::Pid;
 
 const PAGE: u64 = tracer_common::event::PAGE as u64;
 /// The number of `pagemap` entries that are read at once.
@@ -111,19 +113,16 @@ impl PageWalk {
         let code: FxHashSet<_> =
             space.maps.iter().filter(|map| map.perms.contains(MMPermissions::EXECUTE)).map(file).collect();
         let mut share = ProcessShare { blocks: space.large_blocks(), ..ProcessShare::default() };
-        let mut shared = FxHashMap::<FileId, (u64, String)>::default();
+        let mut shared = FxHashMap::<FileId, (u64, (u64, u64))>::default();
         // The vsyscall page is the kernel's, and lies beyond the end of `pagemap`.
         let maps = space.maps.iter().filter(|map| map.pathname != MMapPath::Vsyscall);
         for map in maps.filter(|map| map.perms.contains(MMPermissions::READ)) {
             let range = map.address.0..map.address.1;
             if mappings::is_memfd(map, ring::NAME) {
                 continue;
-            } else if map.perms.contains(MMPermissions::SHARED) {
-                let link = mappings::mapped_file(space.target.pid, map);
-                if self.is_in_memory(map, &link) {
-                    shared.entry(file(map)).or_insert((0, link)).0 += range.end - range.start;
-                    continue;
-                }
+            } else if map.perms.contains(MMPermissions::SHARED) && self.is_in_memory(space.target.pid, map) {
+                shared.entry(file(map)).or_insert((0, map.address)).0 += range.end - range.start;
+                continue;
             }
             // A library is walked only once: it is large, and each process has much the same pages of it.
             let is_library =
@@ -149,9 +148,11 @@ impl PageWalk {
             }
         }
         // Shared memory takes up RAM whether or not the process that maps it has touched it.
-        for (_, (mapped, link)) in shared.into_iter().filter(|(file, _)| self.shared_files.insert(*file)) {
-            share.shared += match std::fs::metadata(link) {
-                Ok(file) => mapped.min(file.blocks() * 512),
+        shared.retain(|file, _| self.shared_files.insert(*file));
+        let (sizes, ranges): (Vec<_>, _) = shared.into_values().unzip();
+        for (mapped, stored) in sizes.into_iter().zip(files::stored_bytes(space.target.pid, ranges)) {
+            share.shared += match stored.map_err(std::io::Error::from) {
+                Ok(bytes) => mapped.min(bytes),
                 Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => mapped,
                 Err(_) => 0,
             };
@@ -161,11 +162,12 @@ impl PageWalk {
     }
 
     /// Whether a file is on tmpfs. Answers are cached, since `statfs` may wait for a network file system.
-    fn is_in_memory(&mut self, map: &MemoryMap, link: &str) -> bool {
+    fn is_in_memory(&mut self, pid: Pid, map: &MemoryMap) -> bool {
         if let Some(&known) = self.in_memory.get(&map.dev) {
             return known;
         }
-        let kind = (map.dev.0 == 0).then(|| rustix::fs::statfs(link).ok()).flatten();
+        let find = || files::open(pid, ProcFile::MappedPath(map.address.0, map.address.1));
+        let kind = (map.dev.0 == 0).then(|| rustix::fs::fstatfs(find().ok()?).ok()).flatten();
         kind.map_or(mappings::looks_shared(map), |kind| {
             *self.in_memory.entry(map.dev).or_insert(kind.f_type == libc::TMPFS_MAGIC)
         })

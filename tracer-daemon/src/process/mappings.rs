@@ -1,25 +1,26 @@
 //! Reads and classifies a process's mappings.
 
+use std::io::Read;
 use std::ops::Range;
 
 use procfs::FromBufRead;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps};
-use tracer_host::process::{self, live_tid, proc_path};
 use tracer_model::{Pid, Pool};
+
+use super::files;
+use crate::ipc::requests::ProcFile;
 
 /// glibc aligns the heaps of all arenas but the main one to this.
 pub(crate) const ARENA_ALIGNMENT: u64 = 64 << 20;
 
 /// Returns a process's mappings, or none once it has ended.
 pub(crate) fn mappings(pid: Pid) -> Vec<MemoryMap> {
+    let mut text = Vec::new();
+    if files::open(pid, ProcFile::Maps).and_then(|mut maps| maps.read_to_end(&mut text)).is_err() {
+        return Vec::new();
+    }
     // A path need not be UTF-8, but the parser accepts only UTF-8.
-    let text = std::fs::read(proc_path(pid, "maps")).unwrap_or_default();
     MemoryMaps::from_buf_read(String::from_utf8_lossy(&text).as_bytes()).map_or(Vec::new(), |maps| maps.0)
-}
-
-/// Returns a link to the mapped file, which works even if the file is deleted or in another namespace.
-pub(crate) fn mapped_file(pid: Pid, map: &MemoryMap) -> String {
-    proc_path(pid, &format!("map_files/{:x}-{:x}", map.address.0, map.address.1))
 }
 
 /// Returns each mapping, with the pool that the ledger would have chosen if it had seen the `mmap`.
@@ -55,8 +56,4 @@ pub(crate) fn has_gpu_context(pid: Pid) -> bool {
     mappings(pid)
         .iter()
         .any(|map| matches!(&map.pathname, MMapPath::Path(path) if path.ends_with("nvidia-uvm")))
-}
-
-pub(crate) fn has_seccomp(pid: Pid) -> bool {
-    process::status(live_tid(pid)).is_some_and(|status| status.seccomp.is_some_and(|mode| mode != 0))
 }

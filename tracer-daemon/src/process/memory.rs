@@ -6,8 +6,10 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use tracer_common::capture::ReadMemory;
-use tracer_host::process::proc_path;
 use tracer_model::Pid;
+
+use super::files;
+use crate::ipc::requests::ProcFile;
 
 const MAX_TEXT_BYTES: usize = 256;
 
@@ -39,7 +41,7 @@ pub(crate) struct ProcessMemory(Option<File>);
 
 impl ProcessMemory {
     pub(crate) fn open(pid: Pid) -> Self {
-        Self(File::open(proc_path(pid, "mem")).ok())
+        Self(files::open(pid, ProcFile::Memory).ok())
     }
 
     /// Returns how many bytes could be read.

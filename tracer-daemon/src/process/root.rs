@@ -1,26 +1,29 @@
 //! Checks that a process can be the root of a trace.
 
-use std::fs::File;
 use std::io::Read;
+use std::sync::Arc;
 
 use procfs::process::{Stat, StatFlags};
-use tracer_host::process::{self, PidFd, is_zombie, proc_path};
+use tracer_host::process::{self, PidFd, is_zombie};
 use tracer_model::Pid;
 
-use super::permissions::User;
+use super::files;
+use super::privileges::Privileges;
 use crate::error::RequestError;
+use crate::ipc::requests::{ProcFile, User};
 
 const MAX_COMMAND_WORDS: usize = 64;
 const MAX_WORD_CHARS: usize = 512;
+
 pub(crate) struct RootProcess {
     pub(crate) pid: Pid,
     pub(crate) command: Vec<String>,
-    handle: PidFd,
+    pub(crate) handle: Arc<PidFd>,
 }
 
 impl RootProcess {
-    /// Checks that `pid` is a process that `client` may trace.
-    pub(crate) fn open(pid: Pid, client: &User) -> Result<Self, RequestError> {
+    /// Checks that `pid` is a process that `client` may trace. Also returns the privileges that were checked.
+    pub(crate) fn open(pid: Pid, client: &User) -> Result<(Self, Privileges), RequestError> {
         let gone = || {
             RequestError::NotFound(format!(
                 "there is no process {pid}. Find the job's PID with `pgrep -af python`; inside a container PIDs differ from the host's"
@@ -28,20 +31,30 @@ impl RootProcess {
         };
         let handle = PidFd::open(pid);
         let (stat, status) = process::stat(pid).zip(process::status(pid)).ok_or_else(gone)?;
-        let invalid = |problem: String| Err(RequestError::Invalid(problem));
         if let Some(problem) = why_untraceable(&stat, status.tgid) {
-            return invalid(problem);
+            return Err(RequestError::Invalid(problem));
         }
-        if !client.may_trace(pid) {
+        let privileges = Privileges::of(pid).ok_or_else(gone)?;
+        if !privileges.are_open_to(client) {
             return Err(RequestError::Denied(format!(
                 "process {pid} belongs to another user or has more privileges than you. Run leakline as its owner, or with sudo"
             )));
         }
-        if !is_64_bit(pid) {
-            return invalid(format!("process {pid} is a 32-bit program. Only 64-bit programs can be traced"));
+        let command = shorten(process::command(pid));
+        // Only a process that is still there can be the one that was checked.
+        let handle = handle.filter(|handle| !handle.has_ended()).ok_or_else(gone)?.into();
+        Ok((Self { pid, command, handle }, privileges))
+    }
+
+    /// Reads the start of the process's program, so only a worker may call this.
+    pub(crate) fn check_program(&self) -> Result<(), RequestError> {
+        let (pid, mut ident) = (self.pid, [0; 5]);
+        let read = files::open(pid, ProcFile::Program).and_then(|mut program| program.read_exact(&mut ident));
+        if read.is_ok() && ident[4] == object::elf::ELFCLASS32 {
+            let message = format!("process {pid} is a 32-bit program. Only 64-bit programs can be traced");
+            return Err(RequestError::Invalid(message));
         }
-        let handle = handle.ok_or_else(gone)?;
-        Ok(Self { pid, command: shorten(process::command(pid)), handle })
+        Ok(())
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -68,12 +81,6 @@ fn why_untraceable(stat: &Stat, owner: i32) -> Option<String> {
 /// Truncates a command line, which the job controls, to a bounded size.
 pub(crate) fn shorten(command: Vec<String>) -> Vec<String> {
     command.iter().take(MAX_COMMAND_WORDS).map(|word| word.chars().take(MAX_WORD_CHARS).collect()).collect()
-}
-
-fn is_64_bit(pid: Pid) -> bool {
-    let mut ident = [0; 5];
-    let read = File::open(proc_path(pid, "exe")).and_then(|mut program| program.read_exact(&mut ident));
-    read.is_err() || ident[4] != object::elf::ELFCLASS32
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ use tracer_host::account::UserAccount;
 use tracer_model::Pid;
 
 use super::connection::Peer;
-use crate::process::permissions::User;
+use crate::ipc::requests::User;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const TLS_TIMEOUT: Duration = Duration::from_secs(10);

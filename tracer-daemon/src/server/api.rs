@@ -1,22 +1,31 @@
 //! Implements the gRPC methods.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, LazyLock, PoisonError};
 use std::time::Duration;
 
 use leakline_proto::v1;
 use leakline_proto::v1::tracer_server::Tracer;
-use tokio::sync::{Mutex, mpsc, oneshot};
+use prost::Message;
+use serde::de::DeserializeOwned;
+use tokio::sync::{Mutex, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 use tracer_host::jobs::{self, ListedJob};
+use tracer_model::Pid;
 
 use super::access::Access;
-use super::registry::{self, Registry, Trace};
-use super::{doctor, request};
-use crate::holder::inventory;
+use super::doctor;
+use super::registry::Registry;
+use super::trace::Trace;
+use super::workers::{self, CheckedJob};
+use crate::error::RequestError;
+use crate::ipc::requests::User;
+use crate::process::privileges::may_trace;
+use crate::process::root::shorten;
 use crate::spool::Follower;
-use crate::trace::Command;
+use crate::worker::messages::{Order, Task};
 
 const MAX_LABEL_BYTES: usize = 200;
 /// Only this many of the largest jobs are listed. With the longest commands, they fill a gRPC message.
@@ -25,17 +34,14 @@ const MAX_WATCHERS: usize = 32;
 /// How long a trace with `stop_when_unwatched` waits for its first watcher.
 const WATCH_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Listings of jobs run one at a time, since each reads all of `/proc`.
-static LISTING: Mutex<()> = Mutex::const_new(());
-/// Diagnoses run one at a time, since each loads the kernel programs.
-static DIAGNOSING: Mutex<()> = Mutex::const_new(());
-/// Snapshots run one at a time, since each can take a core and hundreds of MiB.
-static SNAPSHOTTING: Mutex<()> = Mutex::const_new(());
+/// Diagnoses of the machine run one at a time, since each loads the kernel programs.
+static DIAGNOSING: LazyLock<Arc<Mutex<()>>> = LazyLock::new(Arc::default);
 
 pub(super) struct Api {
     pub(super) registry: Arc<Registry>,
     pub(super) access: Access,
-    pub(super) single_uprobes: bool,
+    /// A user's listings and snapshots run one at a time, since each can take a core. None waits for another user's.
+    pub(super) user_locks: std::sync::Mutex<HashMap<u32, Arc<Mutex<()>>>>,
 }
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -44,6 +50,42 @@ impl Api {
     fn trace<T>(&self, request: &Request<T>, id: &str) -> Result<Arc<Trace>, Status> {
         Ok(self.registry.find(id, &self.access.identify(request)?.0)?)
     }
+
+    fn lock_of(&self, user: &User) -> Arc<Mutex<()>> {
+        self.user_locks.lock().unwrap_or_else(PoisonError::into_inner).entry(user.uid).or_default().clone()
+    }
+
+    /// Has a worker read the job at `pid` once.
+    async fn read_job<R, T: DeserializeOwned + Send + 'static>(
+        &self,
+        request: &Request<R>,
+        pid: Pid,
+        task: Task,
+    ) -> Result<T, Status> {
+        let ((client, client_pid), limits) = (self.access.identify(request)?, self.registry.options.limits);
+        let lock = self.lock_of(&client);
+        Ok(in_turn(lock, move || workers::run_once(&CheckedJob::of(pid, client, client_pid)?, task, limits))
+            .await??)
+    }
+}
+
+/// Checks that the client may trace the job that it names. The worker checks the rest of the request.
+fn check_job(
+    request: &v1::StartTraceRequest,
+    client: User,
+    client_pid: Option<Pid>,
+) -> Result<CheckedJob, RequestError> {
+    if request.origin.as_ref().is_some_and(|origin| origin.machine != tracer_host::process::pid_space_id()) {
+        let message = "the daemon is on another machine or in another container, and cannot trace a command that starts \
+             here. Start the command there, or use `leakline attach` on its PID there";
+        return Err(RequestError::Invalid(message.into()));
+    }
+    let named_pid = request.origin.as_ref().map(|origin| origin.pid).filter(|&pid| may_trace(&client, pid));
+    let mut job = CheckedJob::of(request.pid, client, client_pid.filter(|&pid| pid != 0).or(named_pid))?;
+    if !request.command.is_empty() {
+        job.root.command = shorten(request.command.clone());
+    }
+    Ok(job)
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Status> {
@@ -52,10 +94,10 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) 
 
 /// Runs blocking `work` under `lock`, which stays held until the work ends, even if the client has left.
 async fn in_turn<T: Send + 'static>(
-    lock: &'static Mutex<()>,
+    lock: Arc<Mutex<()>>,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Status> {
-    let turn = lock.lock().await;
+    let turn = lock.lock_owned().await;
     blocking(move || (work(), turn).0).await
 }
 
@@ -91,11 +133,10 @@ impl Tracer for Api {
 
     async fn start_trace(&self, request: Request<v1::StartTraceRequest>) -> Reply<v1::Trace> {
         let (client, client_pid) = self.access.identify(&request)?;
-        let stop_when_unwatched = request.get_ref().stop_when_unwatched;
-        let (request, single_uprobes) = (request.into_inner(), self.single_uprobes);
-        // The check opens the client's files, whose file system may be slow.
-        let check = move || request::check(request, registry::new_id(), client, client_pid, single_uprobes);
-        let trace = self.registry.start(blocking(check).await??, stop_when_unwatched).await?;
+        let request = request.into_inner();
+        let (job, request) =
+            blocking(move || check_job(&request, client, client_pid).map(|job| (job, request))).await??;
+        let trace = self.registry.start(job, request).await?;
         let description = trace.describe();
         tokio::spawn(async move {
             tokio::time::sleep(WATCH_TIMEOUT).await;
@@ -126,11 +167,11 @@ impl Tracer for Api {
         if source != 0 && !trace.accepts_mark(source) {
             return Ok(Response::new(v1::MarkEpochResponse {}));
         }
-        let (done, marked) = oneshot::channel();
-        let _ = trace.commands.send(Command::Mark(label, done)).await;
-        marked.await.map_err(|_| {
-            Status::failed_precondition("the trace has ended. Start another with `leakline attach`")
-        })?;
+        if !trace.order(Order::Mark(label)).await {
+            return Err(Status::failed_precondition(
+                "the trace has ended. Start another with `leakline attach`",
+            ));
+        }
         Ok(Response::new(v1::MarkEpochResponse {}))
     }
 
@@ -158,33 +199,34 @@ impl Tracer for Api {
 
     async fn list_jobs(&self, request: Request<v1::ListJobsRequest>) -> Reply<v1::ListJobsResponse> {
         let (client, measure_growth) = (self.access.identify(&request)?.0, request.get_ref().measure_growth);
-        let registry = self.registry.clone();
+        let (registry, lock) = (self.registry.clone(), self.lock_of(&client));
         let list = move || {
             let running = registry.visible_to(&client).into_iter().filter(|trace| trace.is_running());
             let traces: Vec<_> = running.map(|trace| (trace.pid, trace.id.clone())).collect();
-            jobs::list(&traces, |pid| client.may_trace(pid), measure_growth)
+            jobs::list(&traces, |pid| may_trace(&client, pid), measure_growth)
         };
-        let listed = in_turn(&LISTING, list).await?;
+        let listed = in_turn(lock, list).await?;
         let job = |ListedJob { pid, processes, framework, host_bytes, bytes_per_hour, traces, command }| {
-            let (processes, command) = (processes as u32, crate::process::root::shorten(command));
+            let (processes, command) = (processes as u32, shorten(command));
             v1::Job { pid, processes, framework, host_bytes, bytes_per_hour, traces, command }
         };
         Ok(Response::new(v1::ListJobsResponse { jobs: listed.into_iter().take(MAX_JOBS).map(job).collect() }))
     }
 
     async fn take_snapshot(&self, request: Request<v1::TakeSnapshotRequest>) -> Reply<v1::Inventory> {
-        let ((client, client_pid), pid) = (self.access.identify(&request)?, request.get_ref().pid);
-        let inventory = in_turn(&SNAPSHOTTING, move || inventory::take(pid, &client, client_pid)).await??;
-        Ok(Response::new(inventory.into()))
+        let encoded: Vec<u8> = self.read_job(&request, request.get_ref().pid, Task::Snapshot).await?;
+        v1::Inventory::decode(&encoded[..])
+            .map(Response::new)
+            .map_err(|error| Status::internal(error.to_string()))
     }
 
     async fn diagnose(&self, request: Request<v1::DiagnoseRequest>) -> Reply<v1::DiagnoseResponse> {
-        let ((client, client_pid), pid) = (self.access.identify(&request)?, request.get_ref().pid);
-        let single_uprobes = self.single_uprobes;
-        let diagnose = move || {
-            let unseen = doctor::unseen(pid, &client, client_pid)?;
-            Ok(Response::new(v1::DiagnoseResponse { checks: doctor::diagnose(single_uprobes), unseen, pid }))
+        let (pid, single_uprobes) = (request.get_ref().pid, self.registry.options.single_uprobes);
+        let unseen = match pid {
+            0 => self.access.identify(&request).map(|_| doctor::unseen_in_any_job())?,
+            _ => self.read_job(&request, pid, Task::Diagnose).await?,
         };
-        in_turn(&DIAGNOSING, diagnose).await?
+        let checks = in_turn(DIAGNOSING.clone(), move || doctor::diagnose(single_uprobes)).await?;
+        Ok(Response::new(v1::DiagnoseResponse { checks, unseen, pid }))
     }
 }

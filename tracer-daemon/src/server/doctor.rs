@@ -7,16 +7,17 @@ use anyhow::{Context, Result, ensure};
 use leakline_proto::v1::Check;
 use tracer_common::config::ProbeSettings;
 use tracer_common::event::{Call, EventKind};
-use tracer_model::{Pid, StackEnd};
+use tracer_model::StackEnd;
 
+use crate::broker::programs;
 use crate::elf::unwind_rules;
-use crate::error::RequestError;
-use crate::job::scan::ProcessScan;
+use crate::ipc::requests::ProcessChange;
+use crate::kernel_support;
 use crate::libraries::allocators;
 use crate::libraries::code_map::{CodeMap, Libraries};
-use crate::process::permissions::{FsView, User};
-use crate::process::root::RootProcess;
-use crate::sources::kernel::{self, support};
+use crate::libraries::probes::Probe;
+use crate::process::view::FsView;
+use crate::sources::kernel::Ring;
 use crate::sources::record::Record;
 use crate::stacks::unwind;
 
@@ -28,8 +29,8 @@ const MAPPING: usize = 77 << 16;
 /// Runs the checks in order, and stops at the first that fails.
 pub(super) fn diagnose(single_uprobes: bool) -> Vec<Check> {
     let checks: [(&str, &dyn Fn() -> Result<String>); 3] = [
-        ("kernel", &|| support::check_kernel().map(|release| format!("Linux {release}"))),
-        ("privileges", &|| support::check_privileges().map(|()| "the daemon may place probes".into())),
+        ("kernel", &|| kernel_support::check_kernel().map(|release| format!("Linux {release}"))),
+        ("privileges", &|| kernel_support::check_privileges().map(|()| "the daemon may place probes".into())),
         ("probes", &|| test_probes(single_uprobes)),
     ];
     let mut results: Vec<Check> = Vec::new();
@@ -45,34 +46,32 @@ pub(super) fn diagnose(single_uprobes: bool) -> Vec<Check> {
     results
 }
 
-/// Lists what `attach` would not see in the job at `pid`, or in any job on this machine if `pid` is 0.
-pub(super) fn unseen(pid: Pid, client: &User, client_pid: Option<Pid>) -> Result<Vec<String>, RequestError> {
-    if pid == 0 {
-        let warning = format!("`attach` sees no heap in most containers: {}.", support::SECCOMP_BUG);
-        return Ok(Vec::from_iter(support::Version::running().has_seccomp_bug().then_some(warning)));
-    }
-    RootProcess::open(pid, client)?;
-    Ok(ProcessScan::of(pid, client, client_pid).unseen())
+/// Lists what `attach` would not see in any job on this machine.
+pub(super) fn unseen_in_any_job() -> Vec<String> {
+    let warning = format!("`attach` sees no heap in most containers: {}.", kernel_support::SECCOMP_BUG);
+    Vec::from_iter(kernel_support::Version::running().has_seccomp_bug().then_some(warning))
 }
 
 fn test_probes(single_uprobes: bool) -> Result<String> {
     let pid = std::process::id();
     let settings = ProbeSettings { ring_bytes: 16 << 20, ..ProbeSettings::default() };
-    let (mut ring, mut controls, mut uprobes) = kernel::load(settings, 1024, single_uprobes)?;
+    let (ring, mut maps, mut uprobes) = programs::load(settings, 1024, single_uprobes)?;
+    let mut ring = Ring::map(ring)?;
     let view = FsView::of(pid).context("cannot read /proc; mount it")?;
     let code = Libraries::default().scan(pid, &Arc::new(view));
     let found = code.0.iter().find_map(|region| Some((&region.library.module, region.library.heap?)));
     let (module, heap) = found.context("cannot open the daemon's own libc through /proc/PID/map_files")?;
-    ensure!(!support::hits_seccomp_bug(pid), support::SECCOMP_BUG);
+    ensure!(!kernel_support::hits_seccomp_bug(pid), kernel_support::SECCOMP_BUG);
+    let points = Vec::from_iter(allocators::heap_probes(module, heap).into_iter().map(Probe::point));
     let _links = uprobes
-        .attach(pid, module, &allocators::heap_probes(module, heap))
+        .attach(pid, module.file(), &points)
         .context("cannot place a uprobe; the kernel needs CONFIG_UPROBE_EVENTS")?;
 
-    controls.add_process(pid);
-    controls.update(pid, |process| process.heap_probed = 1);
+    maps.add_process(pid);
+    maps.change(pid, &ProcessChange { heap_probed: Some(true), ..ProcessChange::default() });
     drop(black_box(Vec::<u8>::with_capacity(BLOCK)));
     drop(memmap2::MmapMut::map_anon(MAPPING)?);
-    controls.remove_process(pid);
+    maps.remove_process(pid);
 
     let (mut stack, mut mapped) = (None, false);
     while let Some(item) = ring.events.next() {

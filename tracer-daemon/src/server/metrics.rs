@@ -15,7 +15,8 @@ use tokio::sync::Semaphore;
 use tracer_analysis::report::Report;
 
 use super::metric_samples::{Labels, MetricsCache, Sample, samples};
-use super::registry::{Registry, Trace};
+use super::registry::Registry;
+use super::trace::Trace;
 use crate::spool::TimelineReader;
 
 /// A trace's samples are reused for this many times as long as they took to compute, to bound the CPU used.

@@ -6,15 +6,18 @@ mod connection;
 mod doctor;
 mod metric_samples;
 mod metrics;
+mod quotas;
 mod registry;
-mod request;
+mod storage;
+mod supervisor;
+mod trace;
+mod workers;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bytesize::ByteSize;
 use leakline_proto::address::{self, Address};
 use leakline_proto::v1::tracer_server::TracerServer;
 use tokio::signal::unix::{SignalKind, signal};
@@ -26,7 +29,10 @@ use tonic::transport::Server;
 use access::Access;
 use api::Api;
 use connection::Listener;
+use quotas::Quotas;
 use registry::Registry;
+use storage::Storage;
+use supervisor::TraceOptions;
 
 const MAX_REQUEST_BYTES: usize = 256 << 10;
 const MAX_CALLS_PER_CLIENT: u32 = 64;
@@ -49,21 +55,18 @@ pub(crate) struct Options {
     /// Refuse connections beyond this many
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u16).range(1..))]
     max_clients: u16,
-    /// Keep a recording of each trace in this directory [default: /var/lib/leakline when the default socket is served]
-    #[arg(long, value_name = "DIR")]
-    state_dir: Option<PathBuf>,
-    /// End a trace once its recording has this size
-    #[arg(long, value_name = "SIZE", default_value = "4GiB")]
-    max_recording: ByteSize,
+    #[command(flatten)]
+    quotas: Quotas,
+    #[command(flatten)]
+    storage: Storage,
+    #[command(flatten)]
+    traces: TraceOptions,
     /// Serve only the user who started the daemon, and end when standard input closes
     #[arg(long)]
     pub(crate) private: bool,
-    /// Attach each uprobe on its own, as on kernels before 6.10
-    #[arg(long)]
-    single_uprobes: bool,
 }
 
-pub(crate) fn serve(options: &Options) -> Result<()> {
+pub(crate) fn serve(options: Options) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let mut bound = Vec::new();
     let served = runtime.block_on(run(options, &mut bound));
@@ -91,7 +94,7 @@ async fn routes(api: Api) -> Result<Routes> {
         .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_REQUEST_BYTES)))
 }
 
-async fn run(options: &Options, bound: &mut Vec<Address>) -> Result<()> {
+async fn run(mut options: Options, bound: &mut Vec<Address>) -> Result<()> {
     let own = rustix::process::getuid();
     let invoker = std::env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok()).filter(|_| own.is_root());
     let owner = options.private.then_some(invoker.unwrap_or(own.as_raw()));
@@ -116,8 +119,9 @@ async fn run(options: &Options, bound: &mut Vec<Address>) -> Result<()> {
         bound.push(address);
     }
     let is_system = options.listen.iter().any(|address| address.to_string() == address::SYSTEM);
-    let state_dir = options.state_dir.clone().or(is_system.then(|| "/var/lib/leakline".into()));
-    let registry = Arc::new(Registry::new(state_dir, options.max_recording.as_u64())?);
+    options.storage.prepare(is_system)?;
+    let registry = Arc::new(Registry::new(options.storage, options.quotas, options.traces));
+    tokio::spawn(registry.clone().keep_enforcing_quotas());
     if let Some(address) = &options.metrics {
         let listener = tokio::net::TcpListener::bind(address).await.with_context(|| {
             format!("cannot serve metrics on {address}. Give --metrics a free port, such as 127.0.0.1:9457")
@@ -125,8 +129,7 @@ async fn run(options: &Options, bound: &mut Vec<Address>) -> Result<()> {
         tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
         tokio::spawn(metrics::serve(listener, registry.clone()));
     }
-    let routes =
-        routes(Api { registry: registry.clone(), access, single_uprobes: options.single_uprobes }).await?;
+    let routes = routes(Api { registry: registry.clone(), access, user_locks: Default::default() }).await?;
     let (stop, mut serving) = (watch::Sender::new(()), JoinSet::new());
     for (mut server, listener) in servers {
         let (incoming, mut stopped) = (listener.incoming(options.max_clients.into()), stop.subscribe());

@@ -1,122 +1,53 @@
 //! Keeps the daemon's traces, both running and recently finished.
 
-use std::fs::{DirBuilder, File};
 use std::hash::{BuildHasher, RandomState};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
-use leakline_proto::v1;
-use tokio::sync::{mpsc, oneshot};
-use tracer_host::process::PidFd;
-use tracer_model::Pid;
+use anyhow::Context;
+use leakline_proto::v1::StartTraceRequest;
+use tokio::sync::oneshot;
 
-use super::metric_samples::MetricsCache;
-use crate::epochs::ClockChoice;
+use super::quotas::{Quotas, Usage};
+use super::storage::Storage;
+use super::supervisor::{Started, Supervisor, TraceOptions};
+use super::trace::Trace;
+use super::workers::CheckedJob;
 use crate::error::RequestError;
-use crate::process::permissions::User;
-use crate::spool::{self, Spool};
-use crate::trace::{self, Command, TraceConfig};
+use crate::ipc::requests::User;
+use crate::spool;
 
-const MAX_RUNNING: usize = 16;
-/// Limits both the traces that are listed and the recordings that are kept, running ones included.
-const MAX_KEPT: usize = 64;
-const MAX_COMMANDS: usize = 16;
-const EXTENSION: &str = "leakline";
-
-pub(super) struct Trace {
-    pub(super) id: String,
-    pub(super) owner: u32,
-    pub(super) pid: Pid,
-    command: Vec<String>,
-    recording: Option<PathBuf>,
-    pub(super) spool: Spool,
-    pub(super) commands: mpsc::Sender<Command>,
-    pub(super) watchers: AtomicUsize,
-    pub(super) stop_when_unwatched: bool,
-    /// The one process of the job whose marks are accepted; `None` if the user chose a clock.
-    marking_pid: Option<AtomicU32>,
-    /// Filled in at the first scrape.
-    pub(super) metrics: Mutex<Option<MetricsCache>>,
-}
-
-impl Trace {
-    /// Restores a trace that an earlier daemon recorded. The file's owner becomes the trace's owner.
-    fn from_recording(path: PathBuf) -> Option<Arc<Self>> {
-        let file = File::open(&path).ok()?;
-        let (owner, (snapshot, spool)) = (file.metadata().ok()?.uid(), spool::reopen(file)?);
-        Some(Arc::new(Self {
-            id: snapshot.trace,
-            owner,
-            pid: snapshot.pid,
-            command: snapshot.command,
-            recording: Some(path),
-            spool,
-            commands: mpsc::channel(1).0,
-            watchers: AtomicUsize::new(0),
-            stop_when_unwatched: false,
-            marking_pid: None,
-            metrics: Mutex::default(),
-        }))
-    }
-
-    /// Whether a mark from `source` starts an epoch. The first process to mark is followed until it ends.
-    pub(super) fn accepts_mark(&self, source: Pid) -> bool {
-        self.marking_pid.as_ref().is_some_and(|marking_pid| {
-            let known = marking_pid.load(Ordering::Relaxed);
-            let accepts = known == source || PidFd::open(known).is_none_or(|process| process.has_ended());
-            marking_pid.store(if accepts { source } else { known }, Ordering::Relaxed);
-            accepts
-        })
-    }
-
-    pub(super) fn is_running(&self) -> bool {
-        !self.spool.progress.borrow().ended
-    }
-
-    pub(super) fn describe(&self) -> v1::Trace {
-        v1::Trace {
-            id: self.id.clone(),
-            pid: self.pid,
-            command: self.command.clone(),
-            running: self.is_running(),
-            epochs: self.spool.progress.borrow().epochs,
-            recording: self.recording.as_ref().map(|path| path.display().to_string()).unwrap_or_default(),
-        }
-    }
-
-    /// Returns once the probes are gone and the last update is written.
-    pub(super) async fn stop(&self) {
-        let _ = self.commands.send(Command::Stop).await;
-        self.spool.ended().await;
-    }
-}
+/// The recordings are compared with the quotas this often.
+const QUOTA_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Registry {
+    /// Oldest first.
     traces: Mutex<Vec<Arc<Trace>>>,
-    state_dir: Option<PathBuf>,
-    max_recording_bytes: u64,
+    storage: Storage,
+    quotas: Quotas,
+    pub(super) options: TraceOptions,
 }
 
 /// A random trace id of eight characters, which cannot be mistaken for a PID.
-pub(super) fn new_id() -> String {
+fn new_id() -> String {
     format!("t{:07x}", RandomState::new().hash_one(0) >> 36)
 }
 
-/// Receives `Ok` once a trace's probes are in place, or the reason why they are not.
-type Started = oneshot::Receiver<Result<(), RequestError>>;
+fn usage(traces: &[Arc<Trace>]) -> Vec<Usage> {
+    let usage = |trace: &Arc<Trace>| Usage {
+        owner: trace.owner,
+        bytes: trace.bytes(),
+        is_running: trace.is_running(),
+        is_watched: trace.watchers.load(Ordering::Relaxed) > 0,
+    };
+    traces.iter().map(usage).collect()
+}
 
 impl Registry {
-    pub(super) fn new(state_dir: Option<PathBuf>, max_recording_bytes: u64) -> Result<Self> {
-        if let Some(folder) = &state_dir {
-            let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
-            made.with_context(|| format!("cannot make {}. Choose another --state-dir", folder.display()))?;
-        }
-        let kept = state_dir.iter().flat_map(|folder| recordings(folder).into_iter().take(MAX_KEPT).rev());
-        let traces = Mutex::new(kept.filter_map(Trace::from_recording).collect());
-        Ok(Self { traces, state_dir, max_recording_bytes })
+    pub(super) fn new(storage: Storage, quotas: Quotas, options: TraceOptions) -> Self {
+        let kept = storage.recordings().into_iter().filter_map(Trace::from_recording).map(Arc::new);
+        Self { traces: Mutex::new(kept.collect()), storage, quotas, options }
     }
 
     fn traces(&self) -> MutexGuard<'_, Vec<Arc<Trace>>> {
@@ -144,100 +75,78 @@ impl Registry {
     /// Starts a trace, and returns once its probes are in place.
     pub(super) async fn start(
         &self,
-        config: TraceConfig,
-        stop_when_unwatched: bool,
+        job: CheckedJob,
+        request: StartTraceRequest,
     ) -> Result<Arc<Trace>, RequestError> {
-        let (trace, started) = self.launch(config, stop_when_unwatched)?;
+        let (report, started) = oneshot::channel();
+        let trace = self.launch(job, request, report)?;
+        self.enforce_quotas();
         let outcome = started.await.unwrap_or_else(|_| {
             Err(RequestError::Unsupported("the trace failed to start; see the daemon's log".into()))
         });
         if outcome.is_err() {
-            self.traces().retain(|other| other.id != trace.id);
-            let _ = trace.recording.as_ref().map(std::fs::remove_file);
+            self.delete(&trace);
         }
         outcome.map(|()| trace)
     }
 
     fn launch(
         &self,
-        config: TraceConfig,
-        stop_when_unwatched: bool,
-    ) -> Result<(Arc<Trace>, Started), RequestError> {
-        let mut traces = self.traces();
-        if traces.iter().filter(|trace| trace.is_running()).count() >= MAX_RUNNING {
-            let message =
-                format!("the daemon already runs {MAX_RUNNING} traces. End one with `leakline detach`");
-            return Err(RequestError::Busy(message));
+        job: CheckedJob,
+        request: StartTraceRequest,
+        started: Started,
+    ) -> Result<Arc<Trace>, RequestError> {
+        let (mut traces, id, owner) = (self.traces(), new_id(), job.client.uid);
+        if let Some(reason) = self.quotas.refusal(&usage(&traces), owner) {
+            return Err(RequestError::Busy(reason));
         }
-        // The user with the most traces loses one, so that no user can push out another's recordings.
-        let count = |owner| traces.iter().filter(|trace| trace.owner == owner).count();
-        let ended = (0..traces.len()).rev().filter(|&index| !traces[index].is_running());
-        let oldest = ended.max_by_key(|&index| count(traces[index].owner));
-        if let Some(oldest) = oldest.filter(|_| traces.len() >= MAX_KEPT) {
-            traces.remove(oldest);
-        }
-        let recording = self.state_dir.as_ref().map(|folder| {
-            prune(folder, &traces);
-            folder.join(&config.id).with_extension(EXTENSION)
-        });
-        let file = match &recording {
-            Some(path) => File::options().read(true).write(true).create_new(true).mode(0o600).open(path),
-            None => tempfile::tempfile(),
-        };
-        // A daemon that may not change a file's owner serves only one user anyway.
-        let file = file.inspect(|file| _ = fchown(file, Some(config.client.uid), None));
-        let (writer, spool) = file
-            .and_then(|file| spool::create(file, recording.is_some(), self.max_recording_bytes))
-            .context(
-                "the daemon cannot make a spool file. Free some space in its TMPDIR or state directory",
-            )?;
-        let ((commands, inbox), (report, started)) = (mpsc::channel(MAX_COMMANDS), oneshot::channel());
-        let trace = Arc::new(Trace {
-            id: config.id.clone(),
-            owner: config.client.uid,
-            pid: config.root.pid,
-            command: config.root.command.clone(),
-            recording,
-            spool,
-            commands,
-            watchers: AtomicUsize::new(0),
-            stop_when_unwatched,
-            marking_pid: matches!(config.clock, ClockChoice::Detect).then(AtomicU32::default),
-            metrics: Mutex::default(),
-        });
-        let thread = std::thread::Builder::new().name("pipeline".into());
-        thread.spawn(move || trace::run(config, writer, inbox, report)).context("cannot start a thread")?;
+        let (file, recording) = self.storage.create(&id, owner)?;
+        let writer = spool::Writer::create(file, recording.is_some(), self.quotas.max_recording.as_u64());
+        let writer =
+            Arc::new(writer.context("the daemon cannot write its spool. Free some space on its disk")?);
+        let mut trace =
+            Trace::new(id, owner, job.root.pid, job.root.command.clone(), recording, writer.spool());
+        (trace.writer, trace.stop_when_unwatched) = (Arc::downgrade(&writer), request.stop_when_unwatched);
+        trace.marking_pid = request.clock.is_none().then(AtomicU32::default);
+        let (orders, trace) =
+            (trace.orders.clone().try_lock_owned().map_err(anyhow::Error::new)?, Arc::new(trace));
+        let supervisor =
+            Supervisor { trace: trace.clone(), job, request, options: self.options, spool: writer };
+        let thread = std::thread::Builder::new().name("supervisor".into());
+        thread.spawn(move || supervisor.run(orders, started)).context("cannot start a thread")?;
         traces.push(trace.clone());
-        Ok((trace, started))
+        Ok(trace)
+    }
+
+    fn delete(&self, trace: &Trace) {
+        self.traces().retain(|other| other.id != trace.id);
+        let _ = trace.recording.as_ref().map(std::fs::remove_file);
+    }
+
+    pub(super) async fn keep_enforcing_quotas(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(QUOTA_INTERVAL).await;
+            self.enforce_quotas();
+        }
+    }
+
+    /// Deletes recordings and ends traces, as the quotas require. Nothing is deleted while no trace needs the room.
+    fn enforce_quotas(&self) {
+        let traces = self.traces().clone();
+        if traces.iter().any(|trace| trace.is_running()) {
+            let plan = self.quotas.plan(&usage(&traces));
+            plan.deleted.iter().for_each(|&index| self.delete(&traces[index]));
+            for trace in traces.into_iter().filter(|trace| trace.is_running()) {
+                plan.full
+                    .get(&trace.owner)
+                    .into_iter()
+                    .for_each(|reason| trace.clone().stop_because(reason.clone()));
+            }
+        }
     }
 
     pub(super) async fn stop_all(&self) {
         let traces = self.traces().clone();
-        for trace in traces {
-            trace.stop().await;
-        }
-    }
-}
-
-/// The daemon's own recordings in `folder`, newest first.
-fn recordings(folder: &Path) -> Vec<PathBuf> {
-    let is_ours = |path: &Path| {
-        let id = path.file_stem().and_then(|stem| stem.to_str()?.strip_prefix('t')).unwrap_or_default();
-        path.extension() == Some(EXTENSION.as_ref())
-            && id.len() == 7
-            && id.bytes().all(|byte| byte.is_ascii_hexdigit())
-    };
-    let paths = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut own: Vec<_> = paths.filter(|path| is_ours(path)).collect();
-    own.sort_by_cached_key(|path| std::cmp::Reverse(path.metadata().and_then(|file| file.modified()).ok()));
-    own
-}
-
-/// Deletes the oldest recordings to make room for one more, but never that of a listed trace.
-fn prune(folder: &Path, listed: &[Arc<Trace>]) {
-    let is_listed = |path: &PathBuf| listed.iter().any(|trace| trace.recording.as_ref() == Some(path));
-    let unlisted_to_keep = (MAX_KEPT - 1).saturating_sub(listed.len());
-    for path in recordings(folder).iter().filter(|path| !is_listed(path)).skip(unlisted_to_keep) {
-        let _ = std::fs::remove_file(path);
+        futures_util::future::join_all(traces.iter().map(|trace| trace.stop())).await;
     }
 }

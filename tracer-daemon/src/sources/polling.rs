@@ -6,7 +6,6 @@ use tracer_host::process::RssCounters;
 use tracer_model::{Notice, NoticeCode, Pid};
 
 use crate::epochs::log::LogFile;
-use crate::process::permissions::User;
 use crate::process::root::RootProcess;
 
 /// All of `/proc` is scanned for new children this often.
@@ -35,12 +34,11 @@ pub(crate) struct Changes {
 }
 
 impl Polling {
-    pub(crate) fn new(root: Pid, client: &User, is_sampled: bool) -> Self {
-        let path = |number| Some((number, std::fs::read_link(format!("/proc/{root}/fd/{number}")).ok()?));
-        let mut paths = Vec::from_iter((1..=2).filter(|_| !is_sampled).filter_map(path));
-        paths.dedup_by(|a, b| a.1 == b.1);
-        let open = |(number, path)| Some((number, LogFile::open(path, client.clone()).ok()?));
-        let (limits, output_files) = (MemoryLimits::of(root), paths.into_iter().filter_map(open).collect());
+    pub(crate) fn new(root: Pid, is_sampled: bool) -> Self {
+        let open = |number| Some((number, LogFile::output(number)?));
+        let mut output_files = Vec::from_iter((1..=2).filter(|_| !is_sampled).filter_map(open));
+        output_files.dedup_by_key(|(_, log)| log.identity());
+        let limits = MemoryLimits::of(root);
         let kills = (limits.oom_kills().unwrap_or(0), None);
         Self { kills, limits, resident: FxHashMap::default(), scanned_ns: 0, output_files }
     }

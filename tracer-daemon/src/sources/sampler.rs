@@ -1,22 +1,18 @@
 //! Reads the sampler's ring, and writes the settings in its header. The job can write anything there at any time.
 
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use anyhow::Context;
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{Mode, OFlags, SealFlags};
 use tracer_common::event::Event;
 use tracer_common::ring::{self, PYTHON_LAYOUTS, Ring, RingHeader, option};
 use tracer_common::sampling::NEVER;
-use tracer_model::Pid;
 use zerocopy::IntoBytes;
 
 use crate::cpython::Layout;
-use crate::error::RequestError;
-use crate::process::permissions::User;
+use crate::ipc::client;
+use crate::ipc::requests::Request;
 
 /// A record that is not committed after this long is skipped, because its writer has been killed or stopped.
 const TIMEOUT_NS: u64 = 500_000_000;
@@ -31,29 +27,16 @@ pub(crate) struct Sampler {
 }
 
 impl Sampler {
-    /// Maps the memory file that a client holds as `descriptor`.
-    pub(crate) fn open(client: &User, pid: Option<Pid>, descriptor: u32) -> Result<Self, RequestError> {
-        let open = || {
-            // Opening a device has effects of its own, so the file is looked at first.
-            let found = rustix::fs::open(
-                format!("/proc/{}/fd/{descriptor}", pid?),
-                OFlags::PATH | OFlags::CLOEXEC,
-                Mode::empty(),
-            );
-            let found = File::from(found.ok()?);
-            let link = format!("/proc/self/fd/{}", found.as_raw_fd());
-            let is_named =
-                std::fs::read_link(&link).ok()?.to_str()?.starts_with(&format!("/memfd:{}", ring::NAME));
-            found.metadata().ok().filter(|file| is_named && file.is_file() && file.uid() == client.uid)?;
-            let file = File::options().read(true).write(true).open(link).ok()?;
-            // A file that shrank under its mapping would crash the daemon.
-            rustix::fs::fcntl_get_seals(&file).ok().filter(|seals| seals.contains(SealFlags::SHRINK))?;
-            file.metadata().ok().filter(|file| file.len() == ring::BYTES as u64)?;
-            MmapOptions::new().map_raw(&file).ok()
-        };
-        let message = "the sampler's ring is not a sealed memory file of yours. Use leakline and leaklined of one version";
-        let mapping = open().ok_or_else(|| RequestError::Invalid(message.into()))?;
-        Ok(Self { mapping, position: 0, blocked_ns: None, skipped: 0 })
+    /// Maps the client's memory file, whose size and seals the daemon has checked.
+    pub(crate) fn open() -> anyhow::Result<Self> {
+        let mapping =
+            client::open(Request::OpenSampler, &[]).and_then(|file| MmapOptions::new().map_raw(&file));
+        Ok(Self {
+            mapping: mapping.context("cannot map the sampler's ring")?,
+            position: 0,
+            blocked_ns: None,
+            skipped: 0,
+        })
     }
 
     fn ring(&self) -> Ring<'_> {
@@ -75,7 +58,7 @@ impl Sampler {
             row.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
         }
         header.salt.store(salt, Relaxed);
-        header.daemon_pid.store(std::process::id().into(), Relaxed);
+        header.daemon_pid.store(std::os::unix::process::parent_id().into(), Relaxed);
         header.options.store(if has_no_probes { option::NO_PROBES } else { 0 }, Relaxed);
         header.magic.store(ring::MAGIC, Release);
     }

@@ -12,7 +12,7 @@ use crate::cpython::code::{self, Function};
 use crate::elf::unwind_rules;
 use crate::job::process::Process;
 use crate::libraries::code_map::Library;
-use crate::process::permissions::FsView;
+use crate::process::view::FsView;
 use crate::sources::record::Record;
 
 const MAX_LOCATIONS: usize = 400_000;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
-use crate::process::permissions::FsView;
+use crate::process::view::FsView;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 /// Beyond this size the cache is emptied, which costs only time.

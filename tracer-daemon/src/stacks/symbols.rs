@@ -15,7 +15,7 @@ use crate::cpython::code::Function;
 use crate::elf::{Module, debug, wrappers};
 use crate::libraries::allocators;
 use crate::libraries::code_map::Library;
-use crate::process::permissions::FsView;
+use crate::process::view::FsView;
 
 /// C++ templates can demangle to megabytes.
 const MAX_NAME_CHARS: usize = 1024;

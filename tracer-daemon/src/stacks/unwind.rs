@@ -144,7 +144,7 @@ mod tests {
     #[test]
     fn the_rule_at_the_start_of_a_real_function_is_read_from_its_file() {
         let (pid, address) = (std::process::id(), frame as *const () as u64);
-        let view = crate::process::permissions::FsView::of(pid).unwrap().into();
+        let view = crate::process::view::FsView::of(pid).unwrap().into();
         let code = crate::libraries::code_map::Libraries::default().scan(pid, &view);
         let region = code.find(address).unwrap();
         let compile = |address| crate::elf::unwind_rules::compile(&region.library.module, address);

@@ -1,21 +1,34 @@
 //! What a client asks of a trace.
 
+use std::sync::mpsc;
 use std::time::Duration;
 
-use tokio::sync::oneshot;
+use serde::{Deserialize, Serialize};
 use tracer_model::Pid;
 use tracer_model::budget::BudgetLimit;
 
 use crate::epochs::ClockChoice;
-use crate::process::permissions::User;
+use crate::limits::self_limits::TableSizes;
 use crate::process::root::RootProcess;
 use crate::sources::sampler::Sampler;
 
+/// What the daemon has settled before it starts a trace's worker.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct TraceSetup {
+    pub(crate) id: String,
+    /// The client's encoded `StartTraceRequest`.
+    pub(crate) request: Vec<u8>,
+    /// This and the next field are those of [`tracer_common::config::ProbeSettings`].
+    pub(crate) salt: u64,
+    pub(crate) block_sample_log2: u32,
+    pub(crate) sizes: TableSizes,
+    /// Why the kernel programs could not be loaded, if so.
+    pub(crate) no_probes: Option<String>,
+}
+
 /// What to trace, and until when.
 pub(crate) struct TraceConfig {
-    pub(crate) id: String,
     pub(crate) root: RootProcess,
-    pub(crate) client: User,
     pub(crate) client_pid: Option<Pid>,
     pub(crate) clock: ClockChoice,
     /// Whether the root process has yet to `exec` the job, as under `leakline run`.
@@ -26,7 +39,6 @@ pub(crate) struct TraceConfig {
     pub(crate) duration: Option<Duration>,
     /// An exact trace has no budget.
     pub(crate) allowance: Option<BudgetLimit>,
-    pub(crate) single_uprobes: bool,
     pub(crate) sampler: Option<Sampler>,
     pub(crate) with_holders: bool,
 }
@@ -34,6 +46,6 @@ pub(crate) struct TraceConfig {
 /// A request to a running trace.
 pub(crate) enum Command {
     /// Starts an epoch with this label, and answers once the previous epoch has been closed.
-    Mark(String, oneshot::Sender<()>),
+    Mark(String, mpsc::Sender<()>),
     Stop,
 }

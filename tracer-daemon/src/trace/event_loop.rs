@@ -1,23 +1,19 @@
 //! Starts a trace, feeds events to its pipeline in order of time, and runs the periodic housekeeping.
 
-use std::hash::{BuildHasher, RandomState};
+use std::sync::mpsc::{self, TryRecvError};
 use std::time::Duration;
 
-use tokio::sync::mpsc::{self, error::TryRecvError};
-use tokio::sync::oneshot;
-use tracer_common::config::ProbeSettings;
-use tracer_common::sampling::{BLOCK_SAMPLE_LOG2, FAULT_SAMPLE_LOG2};
-use tracer_model::{Ending, NoticeCode};
+use anyhow::Context;
+use tracer_model::{Ending, NoticeCode, Pid};
 
-use super::config::{Command, TraceConfig};
-use super::holders;
+use super::config::{Command, TraceSetup};
 use super::pipeline::Pipeline;
+use super::{holders, request};
 use crate::epochs::ClockChoice;
 use crate::error::RequestError;
 use crate::job::table::KernelProbes;
-use crate::limits::self_limits::TableSizes;
 use crate::process::root::RootProcess;
-use crate::sources::kernel::{self, Ring, support};
+use crate::sources::kernel::Ring;
 use crate::sources::polling::{self, Polling};
 use crate::sources::record::Record;
 use crate::spool;
@@ -30,7 +26,7 @@ const SLOW_POLL_NS: u64 = 100_000_000;
 /// The most records that are read from the sampler at once. A job that writes without end must not block the loop.
 const MAX_SAMPLER_RECORDS: usize = 1 << 19;
 
-struct EventLoop {
+pub(crate) struct EventLoop {
     pipeline: Pipeline,
     root: RootProcess,
     /// Takes the place of the kernel's probes where they cannot be loaded.
@@ -41,58 +37,25 @@ struct EventLoop {
     deadline_ns: Option<u64>,
 }
 
-/// Runs a trace to its end. Tells `started` when the probes are in place, or why they are not.
-pub(crate) fn run(
-    config: TraceConfig,
-    spool: spool::Writer,
-    commands: mpsc::Receiver<Command>,
-    started: oneshot::Sender<Result<(), RequestError>>,
-) {
-    let _span = tracing::info_span!("trace", id = config.id, pid = config.root.pid).entered();
-    match EventLoop::start(config, spool) {
-        Ok((mut event_loop, ring)) => {
-            if started.send(Ok(())).is_err() {
-                event_loop.pipeline.ending = Some(Ending::Stopped);
-            }
-            event_loop.run(ring, commands);
-        }
-        Err(error) => drop(started.send(Err(error))),
-    }
-}
-
 impl EventLoop {
-    fn start(mut config: TraceConfig, spool: spool::Writer) -> Result<(Self, Option<Ring>), RequestError> {
-        let (pid, exact) = (config.root.pid, config.allowance.is_none());
-        let sizes = TableSizes::choose(pid, exact)?;
+    /// Returns once the probes are in place.
+    pub(crate) fn start(
+        root: RootProcess,
+        client_pid: Option<Pid>,
+        setup: &TraceSetup,
+    ) -> Result<Self, RequestError> {
+        let (pid, mut config) = (root.pid, request::check(setup, root, client_pid)?);
         let epoch_call = if let ClockChoice::Call(name) = &config.clock { Some(name.clone()) } else { None };
-        let settings = ProbeSettings {
-            salt: RandomState::new().hash_one(&config.id),
-            ring_bytes: sizes.ring_bytes,
-            block_sample_log2: if exact { 0 } else { BLOCK_SAMPLE_LOG2 },
-            fault_sample_log2: FAULT_SAMPLE_LOG2,
-            watch_output: matches!(config.clock, ClockChoice::Detect | ClockChoice::Output(_)).into(),
-            observe_calls: epoch_call.is_some().into(),
-            ..ProbeSettings::default()
-        };
-        let (ring, kernel, no_probes) = match kernel::load(settings, sizes.files, config.single_uprobes) {
-            Ok((ring, controls, uprobes)) => {
-                // The sampler may have to drop events, so an exact trace uses only the probes.
-                config.sampler.take_if(|_| exact);
-                (Some(ring), Some(KernelProbes::start(controls, uprobes, epoch_call)?), None)
-            }
-            Err(error) if config.sampler.is_some() || support::check_privileges().is_err() => {
-                (None, None, Some(polling::notice(&format!("{error:#}"), config.sampler.is_some())))
-            }
-            Err(error) => return Err(error.into()),
-        };
+        let kernel = setup.no_probes.is_none().then(|| KernelProbes::start(epoch_call)).transpose()?;
+        let no_probes =
+            setup.no_probes.as_ref().map(|cause| polling::notice(cause, config.sampler.is_some()));
+        let spool = spool::Appender::through_broker().context("cannot read the trace's spool")?;
         let started_ns = now_ns();
-        let polling = kernel.is_none().then(|| Polling::new(pid, &config.client, config.sampler.is_some()));
-        let (mut pipeline, snapshot) =
-            Pipeline::new(&mut config, kernel, &settings, sizes, spool, started_ns)?;
+        let polling = kernel.is_none().then(|| Polling::new(pid, config.sampler.is_some()));
+        let (mut pipeline, snapshot) = Pipeline::new(&mut config, kernel, setup, spool, started_ns)?;
         if pipeline.tracker.add_process(pid, started_ns) {
             pipeline.tracker.job.await_probes();
         }
-        // The PID may have been reused while the programs loaded.
         if config.root.has_ended() {
             let message =
                 format!("process {pid} ended before it could be traced. Start it with `leakline run`");
@@ -101,15 +64,16 @@ impl EventLoop {
         for child in pipeline.tracker.job.descendants() {
             pipeline.tracker.add_process(child, started_ns);
         }
-        pipeline.begin(snapshot, settings.salt);
+        pipeline.begin(snapshot, setup.salt);
         no_probes.into_iter().for_each(|notice| pipeline.publisher.notify(notice));
         tracing::info!("started");
         let deadline_ns = config.duration.map(|duration| started_ns + duration.as_nanos() as u64);
         let (root, sampler_copy) = (config.root, Vec::new());
-        Ok((Self { pipeline, root, polling, sampler_copy, slow_polled_ns: started_ns, deadline_ns }, ring))
+        Ok(Self { pipeline, root, polling, sampler_copy, slow_polled_ns: started_ns, deadline_ns })
     }
 
-    fn run(mut self, mut ring: Option<Ring>, mut commands: mpsc::Receiver<Command>) {
+    /// Runs the trace to its end.
+    pub(crate) fn run(mut self, mut ring: Option<Ring>, commands: mpsc::Receiver<Command>) {
         let mut polled_ns = 0;
         let ending = loop {
             if let Some(ending) = self.pipeline.ending {
@@ -153,9 +117,7 @@ impl EventLoop {
         };
         let Self { mut pipeline, root, .. } = self;
         pipeline.close(now_ns());
-        ring.iter_mut().for_each(|ring| ring.wait(Duration::ZERO));
-        // The probes take a moment to remove, and meanwhile nobody would read their events.
-        pipeline.tracker.job.silence_probes();
+        drop(commands);
         drop((ring, pipeline.sampling.sampler.take(), pipeline.tracker.job.kernel.take()));
         if let Some(worker) =
             pipeline.holders.take().filter(|_| matches!(ending, Ending::Done | Ending::Stopped))

@@ -13,11 +13,12 @@ mod heap_windows;
 mod holders;
 mod pipeline;
 mod publisher;
+mod request;
 mod sampling;
 mod tensor_windows;
 #[cfg(test)]
 mod tests;
 mod tracker;
 
-pub(crate) use config::{Command, TraceConfig};
-pub(crate) use event_loop::run;
+pub(crate) use config::{Command, TraceSetup};
+pub(crate) use event_loop::EventLoop;

@@ -3,13 +3,12 @@
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use tracer_common::config::ProbeSettings;
 use tracer_common::event::{EventKind, Loss};
 use tracer_model::{
     Amount, Counters, Delta, DeviceOom, Ending, Epoch, NoticeCode, Pid, Pool, Snapshot, Span, Update,
 };
 
-use super::config::TraceConfig;
+use super::config::{TraceConfig, TraceSetup};
 use super::device_totals::has_unread_cache;
 use super::devices::Devices;
 use super::epochs::OpenEpoch;
@@ -22,9 +21,7 @@ use super::{allocations, holders};
 use crate::epochs::{ClockChoice, EpochEvent};
 use crate::holder::worker::HolderWorker;
 use crate::job::table::KernelProbes;
-use crate::limits::self_limits::TableSizes;
 use crate::measure::MeasureWorker;
-use crate::sources::kernel::Controls;
 use crate::sources::record::Record;
 use crate::spool;
 
@@ -49,13 +46,12 @@ impl Pipeline {
     pub(super) fn new(
         config: &mut TraceConfig,
         kernel: Option<KernelProbes>,
-        settings: &ProbeSettings,
-        sizes: TableSizes,
-        spool: spool::Writer,
+        setup: &TraceSetup,
+        spool: spool::Appender,
         now_ns: u64,
     ) -> Result<(Self, Snapshot)> {
         let snapshot = Snapshot {
-            trace: config.id.clone(),
+            trace: setup.id.clone(),
             pid: config.root.pid,
             command: config.root.command.clone(),
             host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
@@ -67,11 +63,11 @@ impl Pipeline {
             with_holders: config.with_holders,
             ..Snapshot::default()
         };
-        let mut tracker = Tracker::new(config, kernel, settings, sizes, now_ns);
+        let mut tracker = Tracker::new(config, kernel, setup, now_ns);
         let heap_windows = HeapWindows::new(config.allowance);
         tracker.job.is_throttled =
             tracker.job.kernel.is_some() && !heap_windows.budget.allows_constant_probes(0.0);
-        let follower = || spool.spool().follow().context("cannot read the trace's spool");
+        let follower = || spool.spool.follow().context("cannot read the trace's spool");
         let pipeline = Self {
             devices: Devices::default(),
             sampling: Sampling::new(config.sampler.take()),
@@ -85,7 +81,7 @@ impl Pipeline {
             ),
             measurer: MeasureWorker::start(config.root.pid)?,
             holders: config.with_holders.then(|| HolderWorker::start(follower()?)).transpose()?,
-            publisher: Publisher::start(spool, sizes.symbol_file_bytes)?,
+            publisher: Publisher::start(spool, setup.sizes.symbol_file_bytes)?,
             counters: Counters::default(),
             ending: None,
             tracker,
@@ -154,6 +150,11 @@ impl Pipeline {
             // A child that was forked as the trace began may be known from `/proc` already.
             EventKind::Fork if tracker.job.processes.contains_key(&other_pid) => {}
             EventKind::Fork => tracker.forked(pid, other_pid, now_ns),
+            // The kernel programs have let go of a process that gained privileges. The broker may allow it again.
+            EventKind::Exec if event.size != 0 => {
+                self.remove_process(pid);
+                self.tracker.add_process(pid, now_ns);
+            }
             EventKind::Exec if tracker.job.admit(pid) => self.executed(pid, now_ns),
             EventKind::Exec => self.remove_process(pid),
             EventKind::Hello => self.sampler_started(pid, other_pid, event.size != 0, now_ns),
@@ -232,7 +233,7 @@ impl Pipeline {
 
     /// Charges the budget with what the probes have cost, and turns probes on and off to match.
     pub(super) fn enforce_budget(&mut self, now_ns: u64, is_slow_poll: bool) {
-        let Some([spent, on_tensors]) = self.tracker.job.kernel.as_ref().map(KernelProbes::spent) else {
+        let Some([spent, on_tensors]) = self.tracker.job.kernel.as_ref().map(|it| it.controls.spent()) else {
             return;
         };
         self.tracker.advance(now_ns);
@@ -328,8 +329,8 @@ impl Pipeline {
         self.tracker.evict_stacks(time_ns);
         let devices = self.devices.usage(&mut self.tracker);
         let Tracker { job, stacks, ledger, clock, .. } = &self.tracker;
-        let controls = job.kernel.as_ref().map(|kernel| &kernel.controls);
-        let losses = |loss| controls.map_or(0, |controls| controls.losses(loss));
+        let counts = job.kernel.as_ref().map(|kernel| kernel.controls.counts()).unwrap_or_default();
+        let losses = |loss: Loss| counts.losses[loss as usize];
         let counters = Counters {
             events: self.counters.events,
             lost_events: self.counters.lost_events + losses(Loss::Event) + self.sampling.lost_events(),
@@ -357,7 +358,7 @@ impl Pipeline {
             deltas,
             ..Span::default()
         };
-        span.footprint.page_cache_bytes = controls.map_or(0, Controls::cached_bytes);
+        span.footprint.page_cache_bytes = counts.cached_bytes;
         span
     }
 

@@ -62,7 +62,7 @@ fn add_measurement(update: &mut Update, measured: &Measurement, deltas: Vec<Delt
 /// Runs on the publisher's thread until the queue closes or the spool cannot be written.
 fn write_all(
     queue: impl Iterator<Item = Work>,
-    spool: &spool::Writer,
+    spool: &spool::Appender,
     symbol_file_bytes: u64,
 ) -> io::Result<()> {
     let (mut symbolizer, mut estimates) = (StackSymbolizer::new(symbol_file_bytes), Estimates::default());
@@ -74,14 +74,14 @@ fn write_all(
                         estimates.deltas(&measured.censuses, &likely, !matches!(*update, Update::Tick(_)));
                     add_measurement(&mut update, &measured, deltas);
                 }
-                spool.append(*update)?;
+                (spool.append)(*update)?;
             }
             Work::Flush(waiter) => drop(waiter),
             Work::Symbolize(paths) => {
                 let (frames, stacks) = symbolizer.symbolize(paths);
                 let frames = frames.chunks(NAMES_PER_UPDATE).map(|it| Update::Names(it.to_vec(), Vec::new()));
                 let stacks = stacks.chunks(NAMES_PER_UPDATE).map(|it| Update::Names(Vec::new(), it.to_vec()));
-                frames.chain(stacks).try_for_each(|names| spool.append(names))?;
+                frames.chain(stacks).try_for_each(&spool.append)?;
             }
         }
     }
@@ -89,9 +89,9 @@ fn write_all(
 }
 
 impl Publisher {
-    pub(super) fn start(writer: spool::Writer, symbol_file_bytes: u64) -> Result<Self> {
+    pub(super) fn start(writer: spool::Appender, symbol_file_bytes: u64) -> Result<Self> {
         let (queue, inbox) = mpsc::sync_channel(QUEUE);
-        let (backlog, spool) = (Arc::new(AtomicUsize::new(0)), writer.spool());
+        let (backlog, spool) = (Arc::new(AtomicUsize::new(0)), writer.spool.clone());
         let left = backlog.clone();
         let work = move || {
             let inbox = inbox.into_iter().inspect(|_| _ = left.fetch_sub(1, Ordering::Relaxed));
@@ -189,7 +189,7 @@ impl Publisher {
         let _ = written.recv();
     }
 
-    /// Writes what is queued, and ends the spool.
+    /// Writes what is queued.
     pub(super) fn finish(self) {
         drop(self.queue);
         let _ = self.thread.join();
@@ -202,7 +202,8 @@ mod tests {
 
     #[test]
     fn beyond_the_limit_only_new_kinds_of_notice_are_given_and_that_is_said() {
-        let (writer, spool) = spool::create(tempfile::tempfile().unwrap(), false, u64::MAX).unwrap();
+        let writer = spool::Appender::temporary();
+        let spool = writer.spool.clone();
         let mut publisher = Publisher::start(writer, 0).unwrap();
         publisher.publish(Update::Snapshot(Snapshot::default()));
         (0..2 * MAX_NOTICES).for_each(|index| publisher.notify(NoticeCode::Overflow.with(index.to_string())));

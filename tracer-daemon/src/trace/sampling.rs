@@ -13,6 +13,7 @@ use tracer_common::sampling::CLASSES;
 use tracer_model::{Clock, NoticeCode, Pid};
 
 use super::tracker::Tracker;
+use crate::ipc::requests::Rates;
 use crate::job::table::Job;
 use crate::process::mappings;
 use crate::sources::record::Record;
@@ -75,11 +76,11 @@ impl Sampling {
         }
         let observe_loaders = tracker.clock.would_use(Clock::Loader);
         if let Some(kernel) = &mut tracker.job.kernel {
-            kernel.controls.update_settings(|settings| {
-                settings.block_sample_log2 = tracker.ledger.block_sample_log2();
-                settings.fault_sample_log2 = self.rates.faults.sample_log2;
-                settings.mapping_sample_log2 = self.rates.mappings.sample_log2;
-                settings.observe_loaders = observe_loaders.into();
+            kernel.controls.set_rates(Rates {
+                block_sample_log2: tracker.ledger.block_sample_log2(),
+                fault_sample_log2: self.rates.faults.sample_log2,
+                mapping_sample_log2: self.rates.mappings.sample_log2,
+                observe_loaders,
             });
         }
         if let Some(sampler) = &mut self.sampler {
@@ -100,7 +101,7 @@ pub(super) fn is_credible(record: &Record<'_>, job: &Job) -> bool {
             // The kernel's event for the fork may be held up behind one that is still being written.
             let is_ours = job.kernel.as_ref().is_none_or(|kernel| kernel.controls.is_traced(event.pid));
             let has_room = job.processes.len() < MAX_PROCESSES as usize;
-            is_ours && has_room && job.client.may_trace(event.pid) && maps_ring(event.pid) == Some(true)
+            is_ours && has_room && maps_ring(event.pid) == Some(true)
         }
         Alloc | Free | Unmap | Restore | PythonStack | Output => {
             process.is_some_and(|process| process.is_sampled)

@@ -1,15 +1,14 @@
 //! Replays raw events through the pipeline. No probe is loaded, so these tests need no privileges.
 
-use tracer_common::config::ProbeSettings;
 use tracer_common::event::{Call, Event, EventKind, flag};
 use tracer_model::{Clock, Ending, Update};
 use zerocopy::IntoBytes;
 
-use super::config::TraceConfig;
+use super::config::{TraceConfig, TraceSetup};
 use super::pipeline::Pipeline;
 use crate::epochs::ClockChoice;
+use crate::ipc::requests::User;
 use crate::limits::self_limits::TableSizes;
-use crate::process::permissions::User;
 use crate::process::root::RootProcess;
 use crate::sources::record::Record;
 use crate::spool;
@@ -48,14 +47,9 @@ fn epoch(number: u32) -> Vec<u8> {
 
 /// Replays the records a second apart, as an exact trace of at most three epochs. Describes the updates that result.
 fn replay(records: &[Vec<u8>]) -> Vec<String> {
-    let (pid, client) = (
-        std::os::unix::process::parent_id(),
-        User::peer(rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw(), None),
-    );
+    let (pid, root) = (std::os::unix::process::parent_id(), User::peer(0, 0, None));
     let mut config = TraceConfig {
-        id: String::new(),
-        root: RootProcess::open(pid, &client).unwrap(),
-        client,
+        root: RootProcess::open(pid, &root).unwrap().0,
         client_pid: None,
         clock: ClockChoice::Output(tracer_model::epoch_pattern::EpochPattern::new(r"Epoch \d+").unwrap()),
         from_start: false,
@@ -63,14 +57,20 @@ fn replay(records: &[Vec<u8>]) -> Vec<String> {
         epochs: Some(3),
         duration: None,
         allowance: None,
-        single_uprobes: false,
         sampler: None,
         with_holders: false,
     };
-    let (writer, spool) = spool::create(tempfile::tempfile().unwrap(), false, u64::MAX).unwrap();
-    let sizes = TableSizes::choose(pid, true).unwrap();
-    let (mut pipeline, snapshot) =
-        Pipeline::new(&mut config, None, &ProbeSettings::default(), sizes, writer, 0).unwrap();
+    let (writer, sizes) = (spool::Appender::temporary(), TableSizes::choose(pid, true, u64::MAX).unwrap());
+    let setup = TraceSetup {
+        id: String::new(),
+        request: Vec::new(),
+        salt: 0,
+        block_sample_log2: 0,
+        sizes,
+        no_probes: None,
+    };
+    let spool = writer.spool.clone();
+    let (mut pipeline, snapshot) = Pipeline::new(&mut config, None, &setup, writer, 0).unwrap();
     pipeline.tracker.add_process(pid, 0);
     pipeline.begin(snapshot, 0);
     for (second, bytes) in (1..).zip(records) {

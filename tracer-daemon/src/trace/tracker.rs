@@ -2,12 +2,12 @@
 
 use tracer_collect::ledger::{Ledger, LedgerLimits};
 use tracer_common::capture;
-use tracer_common::config::{MAX_PYTHON_FRAMES, ProbeSettings};
+use tracer_common::config::MAX_PYTHON_FRAMES;
 use tracer_common::event::{Call, PythonFrame, flag};
 use tracer_common::ring::{KEY_LIFE_SHIFT, KEYS};
 use tracer_model::{Gpu, Pid, StackId};
 
-use super::config::TraceConfig;
+use super::config::{TraceConfig, TraceSetup};
 use crate::epochs::{ClockChoice, EpochClock};
 use crate::job::table::{Job, KernelProbes};
 use crate::limits::self_limits::TableSizes;
@@ -33,11 +33,11 @@ impl Tracker {
     pub(super) fn new(
         config: &mut TraceConfig,
         kernel: Option<KernelProbes>,
-        &ProbeSettings { salt, block_sample_log2, .. }: &ProbeSettings,
-        TableSizes { blocks, mappings, stack_frames, .. }: TableSizes,
+        &TraceSetup { salt, block_sample_log2, sizes, .. }: &TraceSetup,
         started_ns: u64,
     ) -> Self {
-        let mut job = Job::new(config.root.pid, config.client.clone(), config.client_pid);
+        let TableSizes { blocks, mappings, stack_frames, .. } = sizes;
+        let mut job = Job::new(config.root.pid, config.client_pid);
         (job.kernel, job.expects_sampler) = (kernel, config.sampler.is_some());
         let choice = std::mem::replace(&mut config.clock, ClockChoice::Detect);
         let mut clock = EpochClock::new(choice, config.from_start, started_ns);

@@ -242,7 +242,7 @@ fn a_disk_that_fills_up_ends_the_trace_and_leaves_a_readable_recording() {
     let (dir, modes) = (TestDir::new(), "leak");
     let mut job = dir.start_ready(&mut program(&dir, modes));
     let script = format!(
-        "mkdir disk && mount -t tmpfs -o size=64k none disk && cd disk && export TMPDIR=$PWD
+        "mkdir disk && mount -t tmpfs -o size=64k none disk && cd disk && export LEAKLINE_SPOOL_DIR=$PWD
         (until [ -e ../full ]; do sleep 0.05; done; cat /dev/zero > filler) 2> /dev/null &
         leakline attach {} --epoch-every 10ms -o {RECORDING}; status=$?; cp {RECORDING} ..; exit $status",
         job.pid()
@@ -276,9 +276,10 @@ fn a_ring_that_overflows_gives_a_notice_and_no_false_leak() {
     let tracer = dir.attach(&job, &format!("{EPOCH_LINE} --exact --connect {address}"));
     job.resume();
     job.await_text("epoch 4 ");
-    daemon.signal(Signal::STOP);
+    let worker = daemon.workers()[0];
+    kill_process(worker, Signal::STOP).unwrap();
     job.await_text("epoch 30 ");
-    daemon.signal(Signal::CONT);
+    kill_process(worker, Signal::CONT).unwrap();
     daemon.await_text("dropped data");
     job.await_text(&format!("epoch {} ", job.stdout().lines().count() + 6));
     tracer.interrupt().succeeded();

@@ -26,7 +26,7 @@ fn sched_process_fork(context: RawTracePointContext) -> u32 {
 }
 
 #[raw_tracepoint]
-fn sched_process_exec(_: RawTracePointContext) -> u32 {
+fn sched_process_exec(context: RawTracePointContext) -> u32 {
     let Some(traced) = Traced::current() else { return 0 };
     // Uprobes survive an exec; what was known of the interpreter does not.
     traced.process.python.thread_id = 0;
@@ -34,7 +34,13 @@ fn sched_process_exec(_: RawTracePointContext) -> u32 {
     traced.process.allocator = [0; 2];
     traced.process.wanted_sizes = 0;
     traced.process.only_totals = 0;
-    emit::with_wakeup(&emit::event(&traced, EventKind::Exec, Call::None, 0, 0));
+    let bit = traced.settings.kernel.binprm_secureexec;
+    let is_privileged = kernel_word(context.arg::<u64>(2), bit / 8) >> (bit % 8) & 1;
+    emit::with_wakeup(&emit::event(&traced, EventKind::Exec, Call::None, 0, is_privileged));
+    // Not one word of a setuid program may reach a ring that its caller's worker reads.
+    if is_privileged != 0 {
+        let _ = PROCESSES.remove(traced.pid);
+    }
     0
 }
 

@@ -74,6 +74,14 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Returns a daemon's workers, oldest first.
+    pub fn workers(&self) -> Vec<Pid> {
+        let all = procfs::process::all_processes().unwrap().flat_map(|process| process?.stat());
+        let mut own = Vec::from_iter(all.filter(|stat| stat.ppid as u32 == self.pid() && stat.state != 'Z'));
+        own.sort_by_key(|stat| (stat.starttime, stat.pid));
+        own.iter().filter_map(|stat| Pid::from_raw(stat.pid)).collect()
+    }
+
     /// Closes stdin and waits for the process to exit.
     #[track_caller]
     pub fn finish(mut self) -> Exited {

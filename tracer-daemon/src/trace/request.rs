@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use leakline_proto::v1::{StartTraceRequest, start_trace_request};
+use prost::Message;
 use tracer_model::Pid;
 use tracer_model::budget::BudgetLimit;
 use tracer_model::epoch_pattern::{COMMON_EPOCH_LINE, EpochPattern};
 
+use super::config::{TraceConfig, TraceSetup};
 use crate::epochs::ClockChoice;
 use crate::epochs::log::LogFile;
 use crate::error::RequestError;
-use crate::process::permissions::User;
-use crate::process::root::{self, RootProcess};
+use crate::process::root::RootProcess;
 use crate::sources::sampler::Sampler;
-use crate::trace::TraceConfig;
 
 const MIN_SECONDS: f64 = 0.01;
 const MAX_SECONDS: f64 = 1e9;
@@ -23,29 +23,20 @@ fn invalid<T>(message: impl Into<String>) -> Result<T, RequestError> {
 }
 
 pub(super) fn check(
-    request: StartTraceRequest,
-    id: String,
-    client: User,
+    setup: &TraceSetup,
+    root: RootProcess,
     client_pid: Option<Pid>,
-    single_uprobes: bool,
 ) -> Result<TraceConfig, RequestError> {
     use start_trace_request::Clock;
 
-    if request.origin.as_ref().is_some_and(|origin| origin.machine != tracer_host::process::pid_space_id()) {
-        return invalid(
-            "the daemon is on another machine or in another container, and cannot trace a command that starts \
-             here. Start the command there, or use `leakline attach` on its PID there",
-        );
-    }
-    let named_pid = request.origin.map(|origin| origin.pid).filter(|&pid| client.may_trace(pid));
-    let client_pid = client_pid.filter(|&pid| pid != 0).or(named_pid);
+    let request = StartTraceRequest::decode(&setup.request[..]).map_err(anyhow::Error::new)?;
     let pattern = |text: &str| EpochPattern::new(text).or_else(|error| invalid(error.to_string()));
     let clock = match request.clock {
         None => ClockChoice::Detect,
         Some(Clock::OutputRegex(regex)) => ClockChoice::Output(pattern(&regex)?),
         Some(Clock::Log(log)) => {
             let regex = if log.regex.is_empty() { COMMON_EPOCH_LINE } else { &log.regex };
-            ClockChoice::Log(pattern(regex)?, LogFile::open(log.path.into(), client.clone())?)
+            ClockChoice::Log(pattern(regex)?, LogFile::named(log.path.into())?)
         }
         Some(Clock::Call(name)) if name.is_empty() || name.ends_with(':') || name.len() > 512 => {
             return invalid("the epoch function needs a name, such as train_one_epoch");
@@ -54,26 +45,20 @@ pub(super) fn check(
         Some(Clock::EverySeconds(seconds)) => ClockChoice::Every(duration("the interval", seconds)?),
     };
     let limit = budget_limit(request.exact, request.burst_seconds, request.budget)?;
-    let mut root = RootProcess::open(request.pid, &client)?;
-    let from_start = !request.command.is_empty();
-    if from_start {
-        root.command = root::shorten(request.command);
-    }
-    let sampler = request.sampler_ring.map(|ring| Sampler::open(&client, client_pid, ring)).transpose()?;
+    // The sampler may have to drop events, so an exact trace uses only the probes.
+    let uses_sampler = request.sampler_ring.is_some() && (!request.exact || setup.no_probes.is_some());
+    let sampler = uses_sampler.then(Sampler::open).transpose()?;
     let seconds = Some(request.duration_seconds).filter(|&seconds| seconds != 0.0);
     Ok(TraceConfig {
         sampler,
-        id,
         root,
-        client,
         client_pid,
         clock,
-        from_start,
+        from_start: !request.command.is_empty(),
         is_multi_node: request.one_of_several,
         epochs: (request.epochs > 0).then_some(request.epochs),
         duration: seconds.map(|seconds| duration("the duration", seconds)).transpose()?,
         allowance: limit,
-        single_uprobes,
         with_holders: !request.no_holder,
     })
 }

@@ -2,29 +2,25 @@
 //!
 //! Nothing is pinned in the BPF file system, so every probe is removed when the daemon ends, however it ends.
 
-mod btf;
-mod multi;
-pub(crate) mod support;
-pub(crate) mod unit_costs;
-pub(crate) mod uprobes;
-
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use aya::maps::{Array, HashMap, MapData, PerCpuArray, RingBuf};
+use aya::maps::{Array, HashMap, Map, MapData, PerCpuArray};
 use aya::programs::perf_event::{PerfEventConfig, PerfEventScope, SamplePolicy, SoftwareEvent};
 use aya::programs::{Program, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use aya_log::EbpfLogger;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tracer_common::config::{ProbeSettings, ProcessConfig};
-use tracer_common::event::{Cost, Loss};
+use tracer_common::event::Cost;
 use tracer_model::Pid;
-use zerocopy::{IntoBytes, transmute};
+use zerocopy::transmute;
 
+use super::uprobes::Uprobes;
+use super::{btf, multi};
+use crate::ipc::requests::{Counts, ProcessChange, Rates};
+use crate::kernel_support;
 use crate::system::page_bytes;
-use uprobes::Uprobes;
 
 #[cfg(target_arch = "aarch64")]
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/bpf/aarch64.o"));
@@ -45,23 +41,10 @@ const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 /// The flag that updates a map's entry only if it still exists.
 const BPF_EXIST: u64 = 2;
 
-pub(crate) struct Ring {
-    pub(crate) events: RingBuf<MapData>,
-    /// Forwards the kernel programs' warnings to the daemon's log.
-    log: Box<dyn FnMut()>,
-}
-
-impl Ring {
-    /// Sleeps until an urgent event arrives or `timeout` passes.
-    pub(crate) fn wait(&mut self, timeout: Duration) {
-        (self.log)();
-        let _ =
-            poll(&mut [PollFd::new(&self.events, PollFlags::IN)], Timespec::try_from(timeout).ok().as_ref());
-    }
-}
-
 /// The maps through which the daemon configures the kernel programs and reads their counters.
-pub(crate) struct Controls {
+pub(crate) struct Maps {
+    /// Forwards the kernel programs' warnings to the daemon's log.
+    pub(super) flush_log: Box<dyn FnMut() + Send>,
     settings: ProbeSettings,
     settings_map: Array<MapData, [u8; size_of::<ProbeSettings>()]>,
     processes: HashMap<MapData, Pid, [u8; size_of::<ProcessConfig>()]>,
@@ -71,13 +54,14 @@ pub(crate) struct Controls {
 }
 
 /// Loads the programs and attaches the tracepoints. They report nothing until a process is added.
+/// The descriptor is that of the ring of events.
 pub(crate) fn load(
     mut settings: ProbeSettings,
     cached_files: u32,
     single_uprobes: bool,
-) -> Result<(Ring, Controls, Uprobes)> {
-    support::check_kernel()?;
-    support::check_privileges()?;
+) -> Result<(OwnedFd, Maps, Uprobes)> {
+    kernel_support::check_kernel()?;
+    kernel_support::check_privileges()?;
     settings.kernel = btf::layout()?;
     let namespace =
         std::fs::metadata("/proc/self/ns/pid").context("cannot read /proc/self/ns/pid; mount /proc")?.ino();
@@ -95,14 +79,18 @@ pub(crate) fn load(
     for name in TRACEPOINTS {
         attach(bpf.program_mut(name).context("the embedded object is incomplete")?, name)?;
     }
-    let multi = (!single_uprobes && support::Version::running().has_multi_uprobes())
+    let multi = (!single_uprobes && kernel_support::Version::running().has_multi_uprobes())
         .then(|| multi::Programs::load(OBJECT, &bpf));
     let multi = multi
         .and_then(|loaded| loaded.inspect_err(|error| tracing::info!("no multi-uprobes: {error:#}")).ok());
 
     let mut logger = EbpfLogger::init(&mut bpf)?;
-    let ring = Ring { events: take(&mut bpf, "EVENTS")?, log: Box::new(move || logger.flush()) };
-    let mut controls = Controls {
+    let Some(Map::RingBuf(ring)) = bpf.map("EVENTS") else {
+        anyhow::bail!("the embedded object has no ring")
+    };
+    let ring = ring.fd().as_fd().try_clone_to_owned()?;
+    let mut maps = Maps {
+        flush_log: Box::new(move || logger.flush()),
         settings,
         settings_map: take(&mut bpf, "SETTINGS")?,
         processes: take(&mut bpf, "PROCESSES")?,
@@ -110,8 +98,8 @@ pub(crate) fn load(
         costs: take(&mut bpf, "COSTS")?,
         cached_pages: take(&mut bpf, "CACHED_PAGES")?,
     };
-    controls.write_settings()?;
-    Ok((ring, controls, Uprobes::new(bpf, multi)?))
+    maps.write_settings()?;
+    Ok((ring, maps, Uprobes::new(bpf, multi)?))
 }
 
 fn attach(program: &mut Program, name: &str) -> Result<()> {
@@ -138,26 +126,25 @@ fn take<T: TryFrom<aya::maps::Map, Error = aya::maps::MapError>>(bpf: &mut Ebpf,
     Ok(bpf.take_map(name).with_context(|| format!("the embedded object has no map {name}"))?.try_into()?)
 }
 
-impl Controls {
+impl Maps {
     fn write_settings(&mut self) -> Result<()> {
         let bytes: [u8; size_of::<ProbeSettings>()] = transmute!(self.settings);
         Ok(self.settings_map.set(0, bytes, 0)?)
     }
 
-    /// Changes the programs' settings, such as their sampling rates.
-    pub(crate) fn update_settings(&mut self, change: impl FnOnce(&mut ProbeSettings)) {
-        let before = self.settings;
-        change(&mut self.settings);
-        if before.as_bytes() != self.settings.as_bytes() {
-            // The ledger applies the sampling rates again, so a failure here only costs time.
-            let _ = self.write_settings();
-        }
+    pub(super) fn set_rates(&mut self, rates: Rates) {
+        self.settings.block_sample_log2 = rates.block_sample_log2;
+        self.settings.fault_sample_log2 = rates.fault_sample_log2;
+        self.settings.mapping_sample_log2 = rates.mapping_sample_log2;
+        self.settings.observe_loaders = rates.observe_loaders.into();
+        // The ledger applies the sampling rates again, so a failure here only costs time.
+        let _ = self.write_settings();
     }
 
-    /// The bytes of page cache that the job has caused to be filled.
-    pub(crate) fn cached_bytes(&self) -> u64 {
+    pub(super) fn counts(&self) -> Counts {
         let pages = self.cached_pages.get(&0, 0).map_or(0, |counts| counts.iter().sum::<i64>());
-        pages.max(0) as u64 * page_bytes()
+        let losses = |loss| self.losses.get(&(loss as u32), 0).map_or(0, |counts| counts.iter().sum());
+        Counts { losses: std::array::from_fn(losses), cached_bytes: pages.max(0) as u64 * page_bytes() }
     }
 
     pub(crate) fn is_traced(&self, pid: Pid) -> bool {
@@ -170,10 +157,15 @@ impl Controls {
     }
 
     /// Changes a process's entry, unless it has ended.
-    pub(crate) fn update(&mut self, pid: Pid, change: impl FnOnce(&mut ProcessConfig)) {
+    pub(crate) fn change(&mut self, pid: Pid, change: &ProcessChange) {
         if let Ok(bytes) = self.processes.get(&pid, 0) {
             let mut process: ProcessConfig = transmute!(bytes);
-            change(&mut process);
+            process.python = change.python.map_or(process.python, |words| transmute!(words));
+            process.allocator = change.allocator.unwrap_or(process.allocator);
+            process.wanted_sizes = change.wanted_sizes.unwrap_or(process.wanted_sizes);
+            process.heap_probed = change.heap_probed.map_or(process.heap_probed, u32::from);
+            process.device_probed = change.device_probed.map_or(process.device_probed, u32::from);
+            process.only_totals = change.only_totals.map_or(process.only_totals, u32::from);
             let bytes: [u8; size_of::<ProcessConfig>()] = transmute!(process);
             let _ = self.processes.insert(pid, bytes, BPF_EXIST);
         }
@@ -183,13 +175,13 @@ impl Controls {
         let _ = self.processes.remove(&pid);
     }
 
+    pub(super) fn remove_all_processes(&mut self) {
+        Vec::from_iter(self.processes.keys().flatten()).into_iter().for_each(|pid| self.remove_process(pid));
+    }
+
     /// Two sets of counts of each [`Cost`]: for all probes, and for those beneath caching allocators.
     pub(crate) fn costs(&self) -> [[u64; Cost::COUNT as usize]; 2] {
         let count = |index: u32| self.costs.get(&index, 0).map_or(0, |counts| counts.iter().sum());
         [0, Cost::COUNT].map(|first| std::array::from_fn(|cost| count(first + cost as u32)))
-    }
-
-    pub(crate) fn losses(&self, loss: Loss) -> u64 {
-        self.losses.get(&(loss as u32), 0).map_or(0, |counts| counts.iter().sum())
     }
 }

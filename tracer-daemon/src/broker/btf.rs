@@ -58,13 +58,13 @@ impl<'a> Btf<'a> {
         rest.is_some_and(|rest| rest.first() == Some(&0))
     }
 
-    /// Finds the byte offset and the type of a member, which may be inside an anonymous struct or union.
+    /// Finds the offset in bits and the type of a member, which may be inside an anonymous struct or union.
     fn member(&self, parent: &[[u8; 4]], name: &str) -> Option<(u32, &'a [[u8; 4]])> {
         if !matches!(kind(parent)?, STRUCT | UNION) {
             return None;
         }
         parent[3..].chunks(3).find_map(|member| {
-            let (label, offset) = (word(member, 0)?, (word(member, 2)? & 0xff_ffff) / 8);
+            let (label, offset) = (word(member, 0)?, word(member, 2)? & 0xff_ffff);
             let own = *self.types.get((word(member, 1)? as usize).checked_sub(1)?)?;
             match label {
                 0 => self.member(own, name).map(|(inner, found)| (offset + inner, found)),
@@ -82,6 +82,10 @@ impl<'a> Btf<'a> {
 
     /// The offset of `path`, such as `task_struct.thread.fsbase`.
     fn offset(&self, path: &str) -> Option<u32> {
+        self.bit_offset(path).map(|bits| bits / 8)
+    }
+
+    fn bit_offset(&self, path: &str) -> Option<u32> {
         let mut names = path.split('.');
         let name = names.next()?;
         let named = |words: &&&[[u8; 4]]| {
@@ -104,10 +108,11 @@ pub(super) fn layout() -> Result<KernelLayout> {
         "the kernel's BTF has the wrong magic"
     );
     let btf = Btf::parse(&data).context("the kernel's BTF is malformed")?;
-    let offset = |path| {
-        btf.offset(path)
+    let bit_offset = |path| {
+        btf.bit_offset(path)
             .with_context(|| format!("this kernel has no {path}; leakline needs an update for it"))
     };
+    let offset = |path| bit_offset(path).map(|bits| bits / 8);
     let robust_list = match btf.offset("task_struct.futex.robust_list") {
         Some(offset) => offset,
         None if cfg!(target_arch = "aarch64") => offset("task_struct.robust_list")?,
@@ -141,7 +146,7 @@ pub(super) fn layout() -> Result<KernelLayout> {
         signal_oom_mm: offset("signal_struct.oom_mm")?,
         page_mapping: offset("page.mapping")?,
         folio_order: folio_order.map_or_else(|| offset("folio._flags_1"), Ok)?,
-        padding: 0,
+        binprm_secureexec: bit_offset("linux_binprm.secureexec")?,
         head_bit: btf
             .constant("PG_head")
             .context("this kernel has no PG_head; leakline needs an update for it")?,

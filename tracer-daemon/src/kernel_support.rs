@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use rustix::thread::{CapabilitySet, capabilities};
+use tracer_host::process::{live_tid, status};
 use tracer_model::Pid;
 
 /// Major, minor and patch level.
@@ -21,7 +22,7 @@ impl Version {
     }
 
     /// Before 6.10, the PID filter of a multi-uprobe link misses all threads but one.
-    pub(super) fn has_multi_uprobes(self) -> bool {
+    pub(crate) fn has_multi_uprobes(self) -> bool {
         self >= Self(6, 10, 0)
     }
 
@@ -37,7 +38,9 @@ pub(crate) const SECCOMP_BUG: &str =
     "on this kernel a return probe can kill a process that seccomp confines. Boot Linux 6.12.14 or 6.14";
 
 pub(crate) fn hits_seccomp_bug(pid: Pid) -> bool {
-    Version::running().has_seccomp_bug() && crate::process::mappings::has_seccomp(pid)
+    let has_seccomp =
+        || status(live_tid(pid)).is_some_and(|status| status.seccomp.is_some_and(|mode| mode != 0));
+    Version::running().has_seccomp_bug() && has_seccomp()
 }
 
 fn release() -> String {

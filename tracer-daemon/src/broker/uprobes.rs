@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::num::NonZeroU32;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
@@ -13,8 +13,6 @@ use tracer_common::event::Call;
 use tracer_model::Pid;
 
 use super::multi::{self, ENTRY, RETURN};
-use crate::elf::Module;
-use crate::libraries::probes::Probe;
 
 /// Keeps probes in place until it is dropped.
 pub(crate) enum ProbeLink {
@@ -56,16 +54,20 @@ impl Uprobes {
         Ok(Self { bpf, multi })
     }
 
-    /// Probes `module` in one process.
+    /// Probes `file` in one process at `points`, each an offset and a cookie.
     ///
     /// Returns are probed before entries, and frees before allocations, so that no block is seen
     /// whose end could be missed.
-    pub(crate) fn attach(&mut self, pid: Pid, module: &Module, probes: &[Probe]) -> Result<Vec<ProbeLink>> {
-        let (acquiring, others): (Vec<Probe>, Vec<Probe>) =
-            probes.iter().partition(|probe| probe.call.needs_return());
-        let (path, mut links) = (module.open_path(), Vec::new());
-        for (at_return, probes) in [(true, acquiring.clone()), (false, [others, acquiring].concat())] {
-            let points: Vec<(u64, u64)> = probes.iter().map(|probe| (probe.offset, probe.cookie())).collect();
+    pub(crate) fn attach(
+        &mut self,
+        pid: Pid,
+        file: BorrowedFd<'_>,
+        points: &[(u64, u64)],
+    ) -> Result<Vec<ProbeLink>> {
+        let (acquiring, others): (Vec<(u64, u64)>, _) =
+            points.iter().partition(|(_, cookie)| Call::from_cookie(*cookie).needs_return());
+        let (path, mut links) = (format!("/proc/self/fd/{}", file.as_raw_fd()), Vec::new());
+        for (at_return, points) in [(true, acquiring.clone()), (false, [others, acquiring].concat())] {
             if let Some(multi) = self.multi.as_ref().filter(|_| !points.is_empty()) {
                 let link = multi.attach(&CString::new(path.as_str())?, pid, &points, at_return)?;
                 links.push(ProbeLink::Multi { _link: link });

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use tracer_analysis::stats::median;
 use tracer_common::event::{Call, Cost};
 
-use super::support;
 use super::uprobes::{ProbeLink, Uprobes};
+use crate::kernel_support;
 use crate::libraries::code_map::Libraries;
 use crate::libraries::probes::Probe;
-use crate::process::permissions::FsView;
+use crate::process::view::FsView;
 use crate::system::thread_seconds;
 
 const CALLS: u32 = 100;
@@ -64,7 +64,7 @@ impl UnitCosts {
     /// Also returns the test probes' links, because dropping them is slow.
     pub(crate) fn measure(uprobes: &mut Uprobes) -> Option<(Self, Vec<ProbeLink>)> {
         let pid = std::process::id();
-        (!support::hits_seccomp_bug(pid)).then_some(())?;
+        (!kernel_support::hits_seccomp_bug(pid)).then_some(())?;
         let functions: [(extern "C" fn(), Call); 3] =
             [(emulated, Call::Free), (stepped, Call::Free), (returning, Call::Malloc)];
         let code = Libraries::default().scan(pid, &Arc::new(FsView::of(pid)?));
@@ -72,10 +72,10 @@ impl UnitCosts {
         let module = &region.library.module;
         let probe = |(function, call): (extern "C" fn(), Call)| {
             let offset = module.file_offset((function as usize as u64).wrapping_sub(region.bias))?;
-            Some(Probe { offset, call, row: 0, is_stepped: false })
+            Some(Probe { offset, call, row: 0, is_stepped: false }.point())
         };
         let probes = functions.into_iter().map(probe).collect::<Option<Vec<_>>>()?;
-        let links = uprobes.attach(pid, module, &probes).ok()?;
+        let links = uprobes.attach(pid, module.file(), &probes).ok()?;
         let [trap, step, both] = functions.map(|(function, _)| {
             let round = |_| {
                 let began = thread_seconds();

@@ -1,0 +1,161 @@
+//! Holds one trace's kernel programs and uprobes, and changes them at the worker's request.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::JoinHandle;
+
+use rustc_hash::FxHashMap;
+use rustix::io::Errno;
+use serde::Serialize;
+use tracer_model::Pid;
+
+use super::programs::Maps;
+use super::rights::Rights;
+use super::unit_costs::UnitCosts;
+use super::uprobes::{self, ProbeLink, Uprobes};
+use crate::ipc::requests::{Counts, ProbeGroup, ProbeRequest};
+
+/// At most this many threads wait for the kernel to finish removing probes.
+const MAX_REMOVALS: usize = 256;
+/// Each link takes a descriptor of the daemon's, and those must suffice for all traces.
+const MAX_LINKS: usize = 8192;
+
+/// The costs of probes depend only on the machine, so all traces share one measurement.
+static UNIT_COSTS: OnceLock<UnitCosts> = OnceLock::new();
+
+/// Each kind of answer is sent as its content alone.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub(super) enum Answer {
+    Done,
+    Flag(bool),
+    Counts(Counts),
+    Seconds([f64; 2]),
+}
+
+struct Links {
+    uprobes: Uprobes,
+    placed: FxHashMap<(Pid, ProbeGroup), Vec<ProbeLink>>,
+    removals: Vec<JoinHandle<()>>,
+}
+
+impl Links {
+    fn remove(&mut self, links: Vec<ProbeLink>) {
+        self.removals.retain(|removal| !removal.is_finished());
+        if self.removals.len() >= MAX_REMOVALS {
+            let _ = self.removals.remove(0).join();
+        }
+        self.removals.extend(uprobes::remove(links));
+    }
+}
+
+impl Drop for Links {
+    fn drop(&mut self) {
+        std::mem::take(&mut self.placed).into_values().for_each(|links| self.remove(links));
+        self.removals.drain(..).for_each(|removal| drop(removal.join()));
+    }
+}
+
+/// The maps and the links have separate locks, because placing a probe is slow. Both are `None` once unloaded.
+pub(crate) struct Probes {
+    maps: Mutex<Option<Maps>>,
+    links: Mutex<Option<Links>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn with<T, R>(part: &Mutex<Option<T>>, work: impl FnOnce(&mut T) -> R) -> io::Result<R> {
+    Ok(work(lock(part).as_mut().ok_or(Errno::NODEV)?))
+}
+
+impl Probes {
+    pub(crate) fn new(maps: Maps, uprobes: Uprobes) -> Self {
+        let links = Links { uprobes, placed: FxHashMap::default(), removals: Vec::new() };
+        Self { maps: Mutex::new(Some(maps)), links: Mutex::new(Some(links)) }
+    }
+
+    /// Forwards the kernel programs' warnings to the daemon's log.
+    pub(crate) fn flush_log(&self) {
+        let _ = with(&self.maps, |maps| (maps.flush_log)());
+    }
+
+    /// Removes every probe, and waits for that.
+    pub(crate) fn unload(&self) {
+        // The probes take a moment to remove, and meanwhile nobody would read their events.
+        if let Some(mut maps) = lock(&self.maps).take() {
+            (maps.flush_log)();
+            maps.remove_all_processes();
+        }
+        *lock(&self.links) = None;
+    }
+
+    pub(super) fn answer(
+        &self,
+        request: ProbeRequest,
+        file: Option<OwnedFd>,
+        rights: &Rights,
+    ) -> io::Result<Answer> {
+        let (maps, done) = (&self.maps, |()| Answer::Done);
+        match request {
+            ProbeRequest::IsTraced(pid) => with(maps, |maps| maps.is_traced(pid)).map(Answer::Flag),
+            ProbeRequest::Add(pid) => {
+                let added = rights.checked(pid, || with(maps, |maps| maps.add_process(pid)));
+                added.inspect_err(|_| _ = with(maps, |maps| maps.remove_process(pid))).map(Answer::Flag)
+            }
+            ProbeRequest::Change(pid, change) => with(maps, |maps| maps.change(pid, &change)).map(done),
+            ProbeRequest::Remove(pid) => with(maps, |maps| maps.remove_process(pid)).map(done),
+            ProbeRequest::SetRates(rates) => with(maps, |maps| maps.set_rates(rates)).map(done),
+            ProbeRequest::Counts => with(maps, |maps| maps.counts()).map(Answer::Counts),
+            ProbeRequest::Spent => {
+                let unit = UNIT_COSTS.get().copied().unwrap_or_default();
+                with(maps, |maps| maps.costs().map(|counts| unit.seconds(counts))).map(Answer::Seconds)
+            }
+            ProbeRequest::MeasureCosts => with(&self.links, measure_costs).map(done),
+            ProbeRequest::Attach(pid, group, points) => {
+                self.attach((pid, group), &file.ok_or(Errno::BADF)?, &points, rights).map(done)
+            }
+            ProbeRequest::Detach(pid, groups) => with(&self.links, |links| {
+                let removed = groups.into_iter().filter_map(|group| links.placed.remove(&(pid, group)));
+                let removed = removed.flatten().collect();
+                links.remove(removed);
+                Answer::Done
+            }),
+            ProbeRequest::Unload => {
+                self.unload();
+                Ok(Answer::Done)
+            }
+        }
+    }
+
+    fn attach(
+        &self,
+        key: (Pid, ProbeGroup),
+        file: &OwnedFd,
+        points: &[(u64, u64)],
+        rights: &Rights,
+    ) -> io::Result<()> {
+        with(&self.links, |links| {
+            if links.placed.values().map(Vec::len).sum::<usize>() + 2 * points.len() > MAX_LINKS {
+                return Err(io::Error::other("the job needs too many probes. Attach to a part of it"));
+            }
+            let refused =
+                |error| io::Error::other(format!("{error:#}. The kernel needs CONFIG_UPROBE_EVENTS"));
+            let new = rights
+                .checked(key.0, || links.uprobes.attach(key.0, file.as_fd(), points).map_err(refused))?;
+            links.placed.entry(key).or_default().extend(new);
+            Ok(())
+        })?
+    }
+}
+
+fn measure_costs(links: &mut Links) {
+    if UNIT_COSTS.get().is_none()
+        && let Some((costs, placed)) = UnitCosts::measure(&mut links.uprobes)
+    {
+        let _ = UNIT_COSTS.set(costs);
+        links.remove(placed);
+    }
+}

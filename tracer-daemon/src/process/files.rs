@@ -1,0 +1,70 @@
+//! Opens the files in `/proc` that not everyone may read. A worker has the broker do that, after a check of rights.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::fs::Mode;
+use tracer_host::process::{live_tid, proc_path, stat};
+use tracer_model::Pid;
+
+use super::permissions::{PATH_ONLY, open_regular};
+use crate::ipc::client;
+use crate::ipc::requests::{Failure, ProcFile, Request};
+
+/// The name of a link to a mapped file, which works even if the file is deleted or in another namespace.
+fn mapped(start: u64, end: u64) -> String {
+    format!("map_files/{start:x}-{end:x}")
+}
+
+pub(crate) fn open(pid: Pid, file: ProcFile) -> io::Result<File> {
+    if client::is_connected() {
+        return client::open(Request::Open(pid, file), &[]);
+    }
+    let read = |name| File::open(proc_path(pid, name));
+    let find = |name: &str| {
+        io::Result::<OwnedFd>::Ok(rustix::fs::open(proc_path(pid, name), PATH_ONLY, Mode::empty())?)
+    };
+    match file {
+        ProcFile::Memory => read("mem"),
+        ProcFile::Pagemap => read("pagemap"),
+        ProcFile::Maps => read("maps"),
+        ProcFile::Environment => read("environ"),
+        ProcFile::Program => open_regular(find("exe")?),
+        ProcFile::Mapped(start, end) => open_regular(find(&mapped(start, end))?),
+        ProcFile::MappedPath(start, end) => find(&mapped(start, end)).map(File::from),
+        ProcFile::Root => find("root").map(File::from),
+        ProcFile::WorkingDirectory => find("cwd").map(File::from),
+    }
+}
+
+/// Returns the address at which a process's main heap starts. The kernel hides it from other users.
+pub(crate) fn heap_start(pid: Pid) -> Option<u64> {
+    match client::is_connected() {
+        true => client::ask(Request::HeapStart(pid)).ok()?,
+        false => stat(live_tid(pid))?.start_brk,
+    }
+}
+
+/// Returns the bytes that the file of each mapping occupies. A job can have thousands, so they are asked for at once.
+pub(crate) fn stored_bytes(pid: Pid, ranges: Vec<(u64, u64)>) -> Vec<Result<u64, Failure>> {
+    if client::is_connected() && !ranges.is_empty() {
+        return client::ask(Request::StoredBytes(pid, ranges)).unwrap_or_default();
+    }
+    let folder = proc_path(pid, "");
+    let bytes = |(start, end)| Ok(std::fs::metadata(folder.clone() + &mapped(start, end))?.blocks() * 512);
+    ranges.into_iter().map(bytes).collect()
+}
+
+/// Whether a process is within the trace's rights, or has ended.
+pub(crate) fn may_read(pid: Pid) -> bool {
+    !client::is_connected() || client::ask(Request::Admit(pid)).unwrap_or(false)
+}
+
+/// Tells the broker that a process has left the job. Until then, it refuses any other process with that PID.
+pub(crate) fn forget(pid: Pid) {
+    if client::is_connected() {
+        let _ = client::ask::<()>(Request::Forget(pid));
+    }
+}

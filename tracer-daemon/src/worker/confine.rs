@@ -1,0 +1,41 @@
+//! Gives up the privileges that a worker has inherited from the daemon.
+
+use anyhow::{Context, Result};
+use nix::sys::signal::SigSet;
+use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
+use rustix::process::{DumpableBehavior, Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities};
+
+use crate::ipc::requests::User;
+use crate::limits::self_limits;
+
+/// Must be called while the process has one thread, since capabilities belong to a thread.
+pub(super) fn enter(user: &User, max_memory: u64) -> Result<()> {
+    let _ = rustix::thread::set_name(c"leakline-worker");
+    // A scheduler signals every process of a job, and systemd every process of a service. Only the daemon decides
+    // when a worker ends. A fault's signal ends it even so, but SIGBUS has a handler.
+    let mut signals = SigSet::all();
+    signals.remove(nix::sys::signal::SIGBUS);
+    signals.thread_block()?;
+    self_limits::allow_raised_priority();
+    let data = Some(max_memory.min(getrlimit(Resource::Data).current.unwrap_or(u64::MAX)));
+    setrlimit(Resource::Data, Rlimit { current: data, maximum: data })
+        .context("cannot limit a worker's memory")?;
+
+    // A daemon without capabilities cannot change its user, and has no rights to pass on.
+    if user.uid != geteuid().as_raw() && !capabilities(None)?.permitted.is_empty() {
+        let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+        setgroups(&Vec::from_iter(user.groups.iter().copied().map(Gid::from_raw)))
+            .and_then(|()| setresgid(gid, gid, gid))
+            .and_then(|()| setresuid(uid, uid, uid))
+            .context("a worker cannot become the job's user. Give the daemon CAP_SETUID and CAP_SETGID")?;
+    }
+    let none = CapabilitySet::empty();
+    rustix::thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?;
+    rustix::thread::set_no_new_privs(true)?;
+    // The job's user could otherwise take over the worker with a debugger, and with it the broker's channel.
+    Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}
