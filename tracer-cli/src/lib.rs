@@ -1,6 +1,6 @@
 //! `leakline`, the unprivileged client: it asks a daemon for a trace, records it and reports on it.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod args;
 mod commands;
@@ -9,6 +9,7 @@ mod files;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod launch;
+mod line_start;
 mod node;
 mod screen;
 mod session;
@@ -37,7 +38,8 @@ fn dispatch(Args { command, mut daemon }: Args) -> anyhow::Result<u8> {
         Command::Certs(certs) => commands::certs::certs(&certs),
         Command::Completions { shell } => commands::manual::completions(shell),
         Command::Man { folder } => commands::manual::pages(&folder),
-        Command::Launch { gate, command } => Ok(commands::run::launch(&gate, &command)),
+        Command::Launch { gate, inherited, command } => Ok(commands::run::launch(&gate, inherited, &command)),
+        Command::MonitorSignals { .. } => launch::signals::monitor(),
         Command::DemoTrainer => Ok(commands::demo_trainer::train()),
         Command::Served(command) => {
             daemon::add_hosts(&mut daemon)?;

@@ -7,7 +7,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tracer_model::epoch_pattern::OWN_PREFIX;
 
-/// Replaces control and text-direction characters, with which a job's text could drive the terminal.
+use crate::line_start;
+
+/// GitHub Actions, Azure Pipelines and TeamCity obey these anywhere in a line.
+pub(crate) const CI_COMMANDS: [&str; 3] = ["##[", "##vso[", "##teamcity["];
+
+/// Replaces control and text-direction characters, with which a job's text could drive the terminal. Also
+/// breaks up what a CI system would take for a command in its log.
 pub(crate) fn sanitize(text: &str) -> String {
     let replace = |c: char| match c {
         '\t' => ' ',
@@ -15,7 +21,15 @@ pub(crate) fn sanitize(text: &str) -> String {
         _ if c.is_control() => char::REPLACEMENT_CHARACTER,
         _ => c,
     };
-    text.chars().map(replace).collect()
+    let mut text: String = text.chars().map(replace).collect();
+    // GitHub Actions obeys `::NAME ...::` at the start of a line, even after spaces.
+    if let Some(rest) = text.trim_start().strip_prefix("::").filter(|rest| rest.contains("::")) {
+        text.insert(text.len() - rest.len() - 1, '\\');
+    }
+    CI_COMMANDS.iter().fold(text, |text, start| match text.contains(start) {
+        true => text.replace(start, &start.replace('[', "\\[")),
+        false => text,
+    })
 }
 
 /// Sanitizes the first `most` characters of a text, and adds an ellipsis if there were more.
@@ -55,7 +69,7 @@ pub(crate) fn log(message: impl Display) {
         *dropped += messages.drain(..(messages.len() + 1).saturating_sub(MAX_DEFERRED)).count() as u64;
         return messages.push_back(message);
     }
-    let _ = io::stderr().write_all(format!("{OWN_PREFIX}{message}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("{}{OWN_PREFIX}{message}\n", line_start::lead(true)).as_bytes());
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,7 +83,8 @@ impl OutStream {
     pub(crate) fn emit(self, text: &str) -> anyhow::Result<()> {
         match self {
             Self::Stdout => emit(&mut std::io::stdout(), text),
-            Self::Stderr => emit(&mut std::io::stderr(), text),
+            Self::Stderr if text.is_empty() => Ok(()),
+            Self::Stderr => emit(&mut std::io::stderr(), line_start::lead(!text.starts_with('{')) + text),
         }
     }
 }

@@ -10,6 +10,8 @@ use crate::sampling::CLASSES;
 
 /// The variable that gives a job the ring's path.
 pub const ENV_VAR: &core::ffi::CStr = c"LEAKLINE_RING";
+/// The variable that gives the number of seccomp filters with which the job began, if it had any.
+pub const FILTERS_ENV_VAR: &core::ffi::CStr = c"LEAKLINE_SECCOMP_FILTERS";
 /// The ring's name as a memory file.
 pub const NAME: &str = "leakline-ring";
 /// The value of [`RingHeader::magic`] while a daemon reads the ring. Change it with any layout here.

@@ -86,6 +86,11 @@ pub fn code_bytes(pid: Pid) -> Option<u64> {
     StatFile::read(proc_path(pid, "status")).kib(&["VmLib:"])
 }
 
+/// Returns the number of seccomp filters that confine this process, if there are any.
+pub fn seccomp_filters() -> Option<u64> {
+    StatFile::read("/proc/self/status").sum(&["Seccomp_filters:"]).filter(|&count| count > 0)
+}
+
 pub fn stat(pid: Pid) -> Option<Stat> {
     Process::new(pid as i32).ok()?.stat().ok()
 }

@@ -36,7 +36,7 @@ const LAYERS: &[(&str, &str, &str)] = &[
     (
         "tracer-cli",
         "leakline_proto tracer_analysis tracer_common tracer_host tracer_model",
-        "terminal node args views screen launch files daemon session commands fuzzing",
+        "line_start terminal node launch args views screen files daemon session commands fuzzing",
     ),
     ("calibration", "leakline_proto tracer_analysis tracer_model", ""),
     ("xtask", "", ""),

@@ -71,7 +71,14 @@ pub(crate) enum Command {
     #[command(hide = true)]
     Launch {
         gate: Address,
+        inherited: crate::launch::inherited::Inherited,
         #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
+    /// Tells `run` which signals have reached the job. The command is there only for `pkill -f` to match.
+    #[command(hide = true)]
+    MonitorSignals {
+        #[arg(last = true)]
         command: Vec<OsString>,
     },
     /// Runs the job that `demo` traces.
@@ -216,6 +223,12 @@ pub(crate) struct CertsArgs {
     /// Replace the credentials of a user who already has some, which revokes the old ones
     #[arg(short, long)]
     pub(crate) force: bool,
+    /// Renew the daemon's certificate and the credentials of every user, or of those given with --user
+    #[arg(long, conflicts_with = "force")]
+    pub(crate) renew: bool,
+    /// Let what is made or renewed expire after this many days
+    #[arg(long, value_name = "N", default_value_t = 365, value_parser = clap::value_parser!(u16).range(..=3650))]
+    pub(crate) days: u16,
 }
 
 #[derive(clap::Args)]

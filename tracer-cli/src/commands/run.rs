@@ -4,30 +4,27 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, Read};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::ExitStatus;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use leakline_proto::address::Address;
 use leakline_proto::v1;
-use rustix::process::{Pid, Signal, kill_process};
-use signal_hook::consts::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-use signal_hook::iterator::SignalsInfo;
-use signal_hook::iterator::exfiltrator::WithOrigin;
-use tokio::process::{Child, Command};
-use tokio::sync::mpsc;
+use tokio::process::Command;
 
 use crate::args::{DaemonArgs, RunArgs, TraceArgs};
 use crate::daemon::{Daemon, Sudo, unique_address};
 use crate::files::output::OutputFile;
+use crate::launch::inherited::{self, Inherited};
 use crate::launch::sampler::Sampler;
+use crate::launch::signals::{self, Monitor};
 use crate::launch::sudo::Environment;
+use crate::line_start::{self, Sharing};
 use crate::node::Node;
 use crate::session::live::{self, Session, SessionOptions};
 use crate::session::watchdog;
 use crate::terminal::{FAILED, OutStream, log};
 
-const FORWARDED: [i32; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
 /// How long the daemon may take to finish the trace after the command has ended.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(120);
 /// The statuses that shells return for a command that does not exist, and for one that cannot run.
@@ -41,6 +38,23 @@ pub(super) struct RunSpec<'a> {
     pub(super) trace: &'a TraceArgs,
 }
 
+#[derive(Clone, Copy, Default)]
+pub(super) struct JobEnd {
+    /// The status as a shell would give it.
+    pub(super) status: u8,
+    /// Whether the job died of a SIGINT that leakline received too.
+    is_interrupted: bool,
+}
+
+impl JobEnd {
+    /// After Ctrl-C, a shell ends its loop or script only if the command has died of the signal. So leakline does.
+    pub(super) fn repeat_interrupt(self) {
+        if self.is_interrupted {
+            inherited::die_of_interrupt();
+        }
+    }
+}
+
 pub(crate) async fn run(daemon: &DaemonArgs, args: &RunArgs) -> Result<u8> {
     let environment = std::env::vars_os().collect();
     let job =
@@ -50,22 +64,26 @@ pub(crate) async fn run(daemon: &DaemonArgs, args: &RunArgs) -> Result<u8> {
             log(format_args!("{error:#}"));
         }
     };
-    run_traced(&job, daemon, Daemon::get(daemon, Sudo::NoPrompt), report).await
+    let end = run_traced(&job, daemon, Daemon::get(daemon, Sudo::NoPrompt), report).await?;
+    end.repeat_interrupt();
+    Ok(end.status)
 }
 
-/// Runs a job and returns its exit status as a shell would. If it was traced, `conclude` gets the session.
+/// Runs a job to its end. If it was traced, `conclude` gets the session.
 pub(super) async fn run_traced(
     args: &RunSpec<'_>,
     daemons: &DaemonArgs,
     daemon: impl Future<Output = Result<Daemon>>,
     conclude: impl AsyncFnOnce(Session),
-) -> Result<u8> {
+) -> Result<JobEnd> {
     // The child waits on this socket while it gets its probes. Closing the socket, or dying, lets it go.
     let address = unique_address("leakline/gate/");
     let gate = UnixListener::bind_addr(&address.socket()?)?;
     // This link works even if the user may not enter the folder that holds this program.
     let mut command = Command::new("/proc/self/exe");
-    command.args(["launch", &address.to_string(), "--"]).args(args.command);
+    command
+        .args(["launch", &address.to_string(), &Inherited::at_start().to_string(), "--"])
+        .args(args.command);
     command.env_clear().envs(&args.environment);
     if args.environment.get(OsStr::new("PYTHONUNBUFFERED")).is_none_or(|value| value.is_empty()) {
         command.env("PYTHONUNBUFFERED", "1");
@@ -79,35 +97,44 @@ pub(super) async fn run_traced(
     let sampler =
         if args.no_sampler { None } else { Sampler::prepare(&args.environment).inspect_err(warn).ok() };
     command.envs(sampler.iter().flat_map(|sampler| sampler.environment(&args.environment)));
-    // The child is spawned before any handler is set, so that it inherits ignored signals, as under nohup.
+    let monitor = Monitor::start(args.command).context("cannot start a process")?;
     let mut child = command.spawn().context("cannot start the command")?;
     let pid = child.id().unwrap_or(0);
-    let signals = listen(pid)?;
+    let was_interrupted = signals::forward(pid, monitor).context("cannot catch signals")?;
     watchdog::start(pid, &args.trace.alarm);
 
     let trace = async {
         let session = start(args, daemons, daemon, pid, sampler.as_ref()).await;
+        let session =
+            session.inspect_err(|error| log(format_args!("{error:#}. The command runs without tracing.")));
+        line_start::set(Sharing::RunningJob);
         drop(gate);
-        session.inspect_err(|error| log(format_args!("{error:#}. The command runs without tracing."))).ok()
+        session.ok()
     };
-    let mut job = std::pin::pin!(supervise(&mut child, signals));
+    let mut job = std::pin::pin!(async {
+        let status = child.wait().await?;
+        line_start::set(Sharing::EndedJob);
+        let is_interrupted = status.signal() == Some(libc::SIGINT) && was_interrupted.load(Ordering::Relaxed);
+        let code = status.code().or(status.signal().map(|signal| 128 + signal));
+        anyhow::Ok(JobEnd { status: code.map_or(FAILED, |code| code as u8), is_interrupted })
+    });
     let session = tokio::select! {
         session = trace => session,
-        status = &mut job => return Ok(exit_code(status?)),
+        end = &mut job => return end,
     };
-    let Some(mut session) = session else { return Ok(exit_code(job.await?)) };
-    let early_status = tokio::select! {
+    let Some(mut session) = session else { return job.await };
+    let early_end = tokio::select! {
         () = session.follow() => None,
-        status = &mut job => Some(status),
+        end = &mut job => Some(end),
     };
-    if early_status.is_some() {
+    if early_end.is_some() {
         let _ = tokio::time::timeout(DRAIN_TIMEOUT, session.follow()).await;
     }
     conclude(session).await;
-    Ok(exit_code(match early_status {
-        Some(status) => status?,
-        None => job.await?,
-    }))
+    match early_end {
+        Some(end) => end,
+        None => job.await,
+    }
 }
 
 async fn start(
@@ -133,44 +160,11 @@ async fn start(
     Session::open(live::start(daemon, request).await?, Some(recording), options).await
 }
 
-/// Returns a channel of the signals to forward, leaving out those that the child sent or has also received.
-fn listen(child: u32) -> io::Result<mpsc::Receiver<i32>> {
-    let (sender, receiver) = mpsc::channel(64);
-    let mut signals = SignalsInfo::<WithOrigin>::new(FORWARDED)?;
-    std::thread::spawn(move || {
-        for origin in &mut signals {
-            // A terminal sends Ctrl-C to the whole group, but a hang-up to the session's leader alone.
-            let is_new = origin.process.map_or(origin.signal == SIGHUP, |sender| sender.pid as u32 != child);
-            if is_new && sender.blocking_send(origin.signal).is_err() {
-                break;
-            }
-        }
-    });
-    Ok(receiver)
-}
-
-/// Waits for the child and forwards signals to it, but only until it is reaped and its PID can be reused.
-async fn supervise(child: &mut Child, mut signals: mpsc::Receiver<i32>) -> io::Result<ExitStatus> {
-    let pid = child.id().and_then(|pid| Pid::from_raw(pid as i32));
-    loop {
-        tokio::select! {
-            status = child.wait() => return status,
-            Some(signal) = signals.recv() => {
-                let _ = pid.zip(Signal::from_named_raw(signal)).map(|(pid, signal)| kill_process(pid, signal));
-            }
-        }
-    }
-}
-
-fn exit_code(status: ExitStatus) -> u8 {
-    status.code().or(status.signal().map(|signal| 128 + signal)).map_or(FAILED, |code| code as u8)
-}
-
 /// Runs in the child: waits for `run` to close the socket at `gate`, and then executes the command.
-pub(crate) fn launch(gate: &Address, command: &[OsString]) -> u8 {
+pub(crate) fn launch(gate: &Address, inherited: Inherited, command: &[OsString]) -> u8 {
     let _ = gate.socket().and_then(|gate| UnixStream::connect_addr(&gate)?.read(&mut [0]));
     let Some((program, arguments)) = command.split_first() else { return NOT_FOUND };
-    let error = std::process::Command::new(program).args(arguments).exec();
+    let error = inherited.restore_in(std::process::Command::new(program).args(arguments)).exec();
     log(format_args!("cannot run {}: {error}. Check its name and its permissions", program.display()));
     if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }
 }

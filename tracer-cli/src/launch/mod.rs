@@ -1,4 +1,6 @@
-//! Prepares the start of a job: the sampler to preload, and the user to run it as.
+//! Prepares the start of a job: the sampler to preload, the user to run it as, and its signals.
 
+pub(crate) mod inherited;
 pub(crate) mod sampler;
+pub(crate) mod signals;
 pub(crate) mod sudo;

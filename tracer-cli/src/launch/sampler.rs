@@ -64,7 +64,7 @@ impl Sampler {
     }
 
     /// Returns the variables to set for the job. The user's own preloaded libraries stay, after the sampler.
-    pub(crate) fn environment(&self, job_env: &Environment) -> [(String, OsString); 3] {
+    pub(crate) fn environment(&self, job_env: &Environment) -> Vec<(String, OsString)> {
         let prepend = |name: &str, mut value: OsString| {
             if let Some(old) = job_env.get(OsStr::new(name)).cloned().filter(|old| !old.is_empty()) {
                 value.extend([":".into(), old]);
@@ -72,12 +72,17 @@ impl Sampler {
             (name.to_owned(), value)
         };
         let link = format!("/proc/{}/fd/{}", std::process::id(), self.descriptor());
-        [
+        let mut variables = vec![
             prepend("LD_PRELOAD", self.library.clone().into()),
             // AddressSanitizer would otherwise refuse to start when another library is loaded before it.
             prepend("ASAN_OPTIONS", "verify_asan_link_order=0".into()),
             (ring::ENV_VAR.to_string_lossy().into_owned(), link.into()),
-        ]
+        ];
+        let name = ring::FILTERS_ENV_VAR.to_string_lossy();
+        variables.extend(
+            tracer_host::process::seccomp_filters().map(|count| (name.into(), count.to_string().into())),
+        );
+        variables
     }
 }
 

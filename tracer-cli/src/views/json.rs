@@ -6,9 +6,15 @@ use tracer_analysis::report::{Finding, Report};
 
 use super::holder;
 use super::text::{advice, doubts, notices};
+use crate::terminal::CI_COMMANDS;
 
 pub(super) fn pretty(value: impl Serialize) -> String {
-    serde_json::to_string_pretty(&value).unwrap_or_default() + "\n"
+    escape_ci_commands(serde_json::to_string_pretty(&value).unwrap_or_default()) + "\n"
+}
+
+/// Spells what a CI system would take for a command with escapes, which leave the JSON's value as it is.
+pub(super) fn escape_ci_commands(json: String) -> String {
+    CI_COMMANDS.iter().fold(json, |json, start| json.replace(start, &start.replace('[', "\\u005b")))
 }
 
 pub(super) fn report(report: &Report) -> Value {

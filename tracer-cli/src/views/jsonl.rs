@@ -77,7 +77,7 @@ pub(crate) fn report(mut report: Value) -> String {
 }
 
 fn to_line(line: &impl Serialize) -> String {
-    serde_json::to_string(line).unwrap_or_default() + "\n"
+    super::json::escape_ci_commands(serde_json::to_string(line).unwrap_or_default()) + "\n"
 }
 
 /// Adds `node` to a line, where the job has several.

@@ -18,7 +18,7 @@ use super::frames;
 use super::holder;
 use super::text::words::{clock_name, memory_name};
 use crate::args::{Format, OutputArgs};
-use crate::terminal::{OutStream, log};
+use crate::terminal::{OutStream, log, sanitize};
 
 /// A site that gains less than this in an epoch is not worth a mention.
 const NOTABLE_BYTES: i64 = 64 << 10;
@@ -79,7 +79,7 @@ impl LiveView {
     }
 
     pub(crate) fn warn(&self, message: impl Display) {
-        self.progress.suspend(|| log(format_args!("{}{message}", self.prefix)));
+        self.progress.suspend(|| log(sanitize(&format!("{}{message}", self.prefix))));
     }
 
     pub(crate) fn begin(&mut self, id: &str, pid: u32, recording: Option<&Path>) {
