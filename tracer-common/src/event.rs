@@ -56,6 +56,8 @@ pub enum EventKind {
     /// The call has tied `address` to `size`: a context to a device, or an address to a handle. Or it has
     /// made `address` the thread's context or device.
     Bind,
+    /// The sampler has stopped in this process, which is about to confine itself with seccomp.
+    Goodbye,
 }
 
 /// The call that was probed. Uprobes carry it as their cookie.

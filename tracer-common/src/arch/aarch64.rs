@@ -67,8 +67,10 @@ pub mod syscall {
     pub const POLL: u64 = 73;
     pub const PRCTL: u64 = 167;
     pub const PWRITE: u64 = 68;
+    pub const READ: u64 = 63;
     pub const READLINKAT: u64 = 78;
     pub const SCHED_YIELD: u64 = 124;
+    pub const SECCOMP: u64 = 277;
     pub const SIGPROCMASK: u64 = 135;
     pub const WRITE: u64 = 64;
     pub const WRITEV: u64 = 66;

@@ -90,8 +90,10 @@ pub mod syscall {
     pub const POLL: u64 = 7;
     pub const PRCTL: u64 = 157;
     pub const PWRITE: u64 = 18;
+    pub const READ: u64 = 0;
     pub const READLINKAT: u64 = 267;
     pub const SCHED_YIELD: u64 = 24;
+    pub const SECCOMP: u64 = 317;
     pub const SIGPROCMASK: u64 = 14;
     pub const WRITE: u64 = 1;
     pub const WRITEV: u64 = 20;

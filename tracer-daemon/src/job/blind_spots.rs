@@ -24,7 +24,7 @@ pub(super) fn check_process(
         notices.extend(in_heap(process));
     } else if let Some(program) = program(process).filter(|_| expects_sampler) {
         let message = format!(
-            "The sampler could not be loaded into {program}, as when a program is static or has its own malloc. Run leakline as root to see its heap."
+            "The sampler could not be loaded into {program}, as when a program is static, has its own malloc or uses seccomp. Run leakline as root to see its heap."
         );
         notices.push(NoticeCode::HeapUnseen.with(message));
     }

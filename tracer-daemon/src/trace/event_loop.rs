@@ -182,6 +182,12 @@ impl EventLoop {
         // The last events of the processes that have ended are in the ring by now.
         self.drain_sampler(now_ns());
         changes.ended.into_iter().for_each(|(pid, was_killed)| self.pipeline.exited(pid, was_killed, now));
+        // Nothing announces an `exec` here. The broker refuses a setuid program at once, and this says so.
+        for pid in if changes.is_scan_due { self.pipeline.tracker.job.by_age() } else { Vec::new() } {
+            if !self.pipeline.tracker.job.admit(pid) {
+                self.pipeline.remove_process(pid);
+            }
+        }
         let tracker = &mut self.pipeline.tracker;
         for pid in if changes.is_scan_due { tracker.job.descendants() } else { Vec::new() } {
             if !tracker.job.processes.contains_key(&pid) {

@@ -158,6 +158,7 @@ impl Pipeline {
             EventKind::Exec if tracker.job.admit(pid) => self.executed(pid, now_ns),
             EventKind::Exec => self.remove_process(pid),
             EventKind::Hello => self.sampler_started(pid, other_pid, event.size != 0, now_ns),
+            EventKind::Goodbye => self.sampler_stopped(pid, now_ns),
             EventKind::LeaderExit => tracker.job.leader_exited(pid, now_ns),
             EventKind::Exit => self.exited(pid, event.size != 0, now_ns),
             EventKind::StackOnly | EventKind::Totals | EventKind::DeviceOom | EventKind::Bind => {}
@@ -176,6 +177,17 @@ impl Pipeline {
             self.tracker.forked(parent, pid, now_ns);
         }
         self.tracker.job.set_sampled(pid, hooks_new);
+    }
+
+    /// The sampler will report no more frees, so the process starts afresh, with probes if there are any.
+    fn sampler_stopped(&mut self, pid: Pid, now_ns: u64) {
+        if self.epoch.count > 0 && pid == self.tracker.job.root {
+            let message = "The job confined itself with seccomp during the trace, so the sampler stopped. A leak from \
+                 before then may not show. Trace it as root with --no-sampler.";
+            self.publisher.notify(NoticeCode::HeapUnseen.with(message));
+        }
+        self.heap_windows.forget(pid, &mut self.tracker.job);
+        self.tracker.executed(pid, now_ns);
     }
 
     fn executed(&mut self, pid: Pid, now_ns: u64) {
@@ -202,7 +214,7 @@ impl Pipeline {
         }
     }
 
-    fn remove_process(&mut self, pid: Pid) {
+    pub(super) fn remove_process(&mut self, pid: Pid) {
         self.heap_windows.forget(pid, &mut self.tracker.job);
         self.tracker.remove_process(pid);
     }

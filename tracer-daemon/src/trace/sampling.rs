@@ -93,7 +93,7 @@ impl Sampling {
 
 /// Whether the sampler in one of the job's processes could have written this record.
 pub(super) fn is_credible(record: &Record<'_>, job: &Job) -> bool {
-    use EventKind::{Alloc, Free, Hello, Output, PythonStack, Restore, Unmap};
+    use EventKind::{Alloc, Free, Goodbye, Hello, Output, PythonStack, Restore, Unmap};
     let (event, process) = (record.event, job.processes.get(&record.event.pid));
     match event.kind {
         Hello if process.is_some() => maps_ring(event.pid).unwrap_or(true),
@@ -103,7 +103,7 @@ pub(super) fn is_credible(record: &Record<'_>, job: &Job) -> bool {
             let has_room = job.processes.len() < MAX_PROCESSES as usize;
             is_ours && has_room && maps_ring(event.pid) == Some(true)
         }
-        Alloc | Free | Unmap | Restore | PythonStack | Output => {
+        Alloc | Free | Unmap | Restore | PythonStack | Output | Goodbye => {
             process.is_some_and(|process| process.is_sampled)
                 && event.size < ADDRESSES.end
                 && !event.call.is_device()

@@ -10,6 +10,7 @@ mod next;
 mod operators;
 mod publish;
 mod python;
+mod seccomp;
 mod stack;
 mod start;
 mod state;

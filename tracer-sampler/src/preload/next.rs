@@ -41,7 +41,7 @@ pub(super) fn global(name: &CStr) -> Option<usize> {
 pub(super) fn find_all() {
     if !ThreadLocal::current().is_in_dlsym.get() {
         let heap = [&MALLOC, &FREE, &CALLOC, &REALLOC, &POSIX_MEMALIGN, &ALIGNED_ALLOC, &MEMALIGN, &VALLOC];
-        for next in heap.into_iter().chain([&MMAP, &MUNMAP, &MREMAP, &WRITE, &WRITEV]) {
+        for next in heap.into_iter().chain([&MMAP, &MUNMAP, &MREMAP, &WRITE, &WRITEV, &PRCTL, &SYSCALL]) {
             next.look_up();
         }
     }
@@ -62,6 +62,12 @@ impl NextFn {
             0 => self.find(),
             known => known,
         }
+    }
+
+    /// Returns the successor if it has been found already.
+    #[inline(always)]
+    pub(super) fn known(&self) -> Option<usize> {
+        Some(self.1.load(Relaxed)).filter(|&address| address != 0)
     }
 
     #[cold]
@@ -104,3 +110,5 @@ pub(super) static MUNMAP: NextFn = NextFn::new(c"munmap");
 pub(super) static MREMAP: NextFn = NextFn::new(c"mremap");
 pub(super) static WRITE: NextFn = NextFn::new(c"write");
 pub(super) static WRITEV: NextFn = NextFn::new(c"writev");
+pub(super) static PRCTL: NextFn = NextFn::new(c"prctl");
+pub(super) static SYSCALL: NextFn = NextFn::new(c"syscall");

@@ -8,7 +8,7 @@ use tracer_common::ring;
 use super::publish::EventWriter;
 use super::state::{PROCESS, ProcessLocal, RING, SAMPLE_LOG2S, has_no_probes, ring_at};
 use super::thread::ThreadLocal;
-use super::{next, python, stack, syscall_hooks, system};
+use super::{next, python, seccomp, stack, syscall_hooks, system};
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -37,8 +37,11 @@ fn is_interposed() -> Option<bool> {
 
 fn connect() -> Option<()> {
     // SAFETY: the name is a string, and so is a result that is not null.
-    let link =
-        unsafe { CStr::from_ptr(Some(getenv(ring::ENV_VAR.as_ptr())).filter(|link| !link.is_null())?) };
+    let variable = |name: &CStr| unsafe {
+        Some(CStr::from_ptr(Some(getenv(name.as_ptr())).filter(|text| !text.is_null())?))
+    };
+    let link = variable(ring::ENV_VAR)?;
+    (!seccomp::has_new_filter(variable(ring::FILTERS_ENV_VAR))).then_some(())?;
     is_interposed()?.then_some(())?;
     let start = system::map_memory_file(link, ring::NAME, ring::BYTES)?;
     // SAFETY: the file is sealed at that size.

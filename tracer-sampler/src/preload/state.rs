@@ -50,6 +50,12 @@ pub(super) fn state() -> Option<(Ring<'static>, &'static ProcessLocal)> {
     (ring.header.magic.load(Relaxed) == ring::MAGIC).then_some((ring, process))
 }
 
+/// Stops the sampler for good, in this process and in its later forks.
+pub(super) fn disconnect() {
+    SAMPLE_LOG2S.store((&raw const IDLE).cast_mut(), Relaxed);
+    RING.store(0, Relaxed);
+}
+
 fn has_option(bit: u64) -> bool {
     state().is_some_and(|(ring, _)| ring.header.options.load(Relaxed) & bit != 0)
 }

@@ -11,6 +11,7 @@ use super::arch;
 pub(super) const PAGE: usize = tracer_common::event::PAGE;
 
 const AT_FDCWD: usize = -100isize as usize;
+const O_RDONLY_CLOEXEC: usize = 0o2_000_000;
 const O_RDWR_CLOEXEC: usize = 0o2_000_002;
 const PROT_RW: usize = 3;
 const MAP_SHARED: usize = 1;
@@ -121,13 +122,25 @@ pub(super) unsafe fn release_guarded(start: usize, bytes: usize) {
     unsafe { raw(MUNMAP, [start - GUARD_BYTES, bytes + 2 * GUARD_BYTES]) };
 }
 
-fn with_file<T>(path: &CStr, work: impl FnOnce(usize) -> Option<T>) -> Option<T> {
+fn with_file<T>(path: &CStr, flags: usize, work: impl FnOnce(usize) -> Option<T>) -> Option<T> {
     // SAFETY: the path is a string.
-    let file = unsafe { call(OPENAT, [AT_FDCWD, path.as_ptr() as usize, O_RDWR_CLOEXEC]) }?;
+    let file = unsafe { call(OPENAT, [AT_FDCWD, path.as_ptr() as usize, flags]) }?;
     let result = work(file);
     // SAFETY: the descriptor is this function's own.
     unsafe { raw(CLOSE, [file]) };
     result
+}
+
+/// Gives `take` each byte of a file, for as long as it returns true.
+pub(super) fn read_bytes(path: &CStr, mut take: impl FnMut(u8) -> bool) {
+    with_file::<()>(path, O_RDONLY_CLOEXEC, |file| {
+        let mut bytes = [0u8; 2048];
+        loop {
+            // SAFETY: the buffer has the length that is passed.
+            let count = unsafe { call(READ, [file, bytes.as_mut_ptr() as usize, bytes.len()]) }?;
+            (count > 0 && bytes.iter().take(count).all(|&byte| take(byte))).then_some(())?;
+        }
+    });
 }
 
 /// Maps the memory file that a link in `/proc` leads to, if the file has this name. The check is needed
@@ -139,7 +152,7 @@ pub(super) fn map_memory_file(link: &CStr, name: &str, bytes: usize) -> Option<u
     unsafe { call(READLINKAT, arguments) }?;
     target.strip_prefix(b"/memfd:").filter(|rest| rest.starts_with(name.as_bytes()))?;
     // SAFETY: the kernel chooses the address. As in `reserve`, access is given afterwards.
-    with_file(link, |file| unsafe {
+    with_file(link, O_RDWR_CLOEXEC, |file| unsafe {
         let start = call(MMAP, [0, bytes, 0, MAP_SHARED, file])?;
         call(MPROTECT, [start, bytes, PROT_RW]).map(|_| start)
     })
@@ -151,7 +164,7 @@ pub(super) fn map_memory_file(link: &CStr, name: &str, bytes: usize) -> Option<u
 /// Whatever reads the word must be able to use the new value.
 pub(super) unsafe fn overwrite(address: usize, word: usize) {
     // SAFETY: the source has 8 bytes, and the caller vouches for the destination.
-    with_file(c"/proc/self/mem", |file| unsafe {
+    with_file(c"/proc/self/mem", O_RDWR_CLOEXEC, |file| unsafe {
         call(PWRITE, [file, &raw const word as usize, 8, address])
     });
 }
