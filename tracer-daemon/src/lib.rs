@@ -74,6 +74,9 @@ pub fn main() -> ExitCode {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
+    // SAFETY: the default runs no code. If the signal were inherited as ignored, a child's status would be lost.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+
     limits::self_limits::raise_oom_score();
     limits::self_limits::set_mmap_threshold();
 

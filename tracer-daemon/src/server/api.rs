@@ -39,7 +39,7 @@ static DIAGNOSING: LazyLock<Arc<Mutex<()>>> = LazyLock::new(Arc::default);
 
 pub(super) struct Api {
     pub(super) registry: Arc<Registry>,
-    pub(super) access: Access,
+    pub(super) access: Arc<Access>,
     /// A user's listings and snapshots run one at a time, since each can take a core. None waits for another user's.
     pub(super) user_locks: std::sync::Mutex<HashMap<u32, Arc<Mutex<()>>>>,
 }

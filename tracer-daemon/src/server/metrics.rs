@@ -1,7 +1,6 @@
 //! Serves the running traces' figures to Prometheus. The limit on traces also bounds the number of series.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
@@ -10,13 +9,17 @@ use hyper::{Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
+use tonic::Status;
 use tracer_analysis::report::Report;
 
+use super::access::Access;
 use super::metric_samples::{Labels, MetricsCache, Sample, samples};
 use super::registry::Registry;
 use super::trace::Trace;
+use crate::ipc::requests::User;
 use crate::spool::TimelineReader;
 
 /// A trace's samples are reused for this many times as long as they took to compute, to bound the CPU used.
@@ -76,30 +79,58 @@ fn render(traces: &[Arc<Trace>]) -> String {
     text
 }
 
-async fn respond(registry: Arc<Registry>, is_wanted: bool) -> Result<Response<String>, Infallible> {
-    let text = tokio::task::spawn_blocking(move || is_wanted.then(|| render(&registry.running()))).await;
-    let (status, kind, body) = match text {
-        Ok(Some(text)) => (StatusCode::OK, CONTENT_TYPE, text),
-        Ok(None) => (StatusCode::NOT_FOUND, "text/plain", "The metrics are at /metrics.\n".into()),
-        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, "text/plain", format!("{error}\n")),
-    };
-    Ok(Response::builder().status(status).header(header::CONTENT_TYPE, kind).body(body).unwrap_or_default())
+/// Shows the traces of `user`, or all traces if the port has no users.
+fn respond(registry: &Registry, user: Result<Option<User>, Status>, is_wanted: bool) -> (StatusCode, String) {
+    match user {
+        Err(status) => (StatusCode::UNAUTHORIZED, format!("{}\n", status.message())),
+        Ok(_) if !is_wanted => (StatusCode::NOT_FOUND, "The metrics are at /metrics.\n".into()),
+        Ok(user) => {
+            let mut traces = registry.running();
+            traces.retain(|trace| user.as_ref().is_none_or(|user| trace.is_visible_to(user)));
+            (StatusCode::OK, render(&traces))
+        }
+    }
 }
 
-pub(super) async fn serve(listener: TcpListener, registry: Arc<Registry>) {
+/// Answers one request. `identify` is given its `authorization` header.
+async fn scrape(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    registry: Arc<Registry>,
+    identify: impl Fn(Option<&[u8]>) -> Result<Option<User>, Status>,
+) {
+    let service = hyper::service::service_fn(|request| {
+        let user = identify(request.headers().get(header::AUTHORIZATION).map(|value| value.as_bytes()));
+        let (registry, is_wanted) = (registry.clone(), request.uri().path() == "/metrics");
+        async move {
+            let answer = tokio::task::spawn_blocking(move || respond(&registry, user, is_wanted)).await;
+            let (status, body) =
+                answer.unwrap_or_else(|error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")));
+            let kind = if status == StatusCode::OK { CONTENT_TYPE } else { "text/plain" };
+            Response::builder().status(status).header(header::CONTENT_TYPE, kind).body(body)
+        }
+    });
+    let _ = hyper::server::conn::http1::Builder::new()
+        .keep_alive(false)
+        .serve_connection(TokioIo::new(stream), service)
+        .await;
+}
+
+/// With `access`, the port has the same TLS and the same users as gRPC.
+pub(super) async fn serve(listener: TcpListener, registry: Arc<Registry>, access: Option<Arc<Access>>) {
     let slots = Arc::new(Semaphore::new(MAX_SCRAPES));
     while let Ok(slot) = slots.clone().acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let registry = registry.clone();
-        let service = hyper::service::service_fn(move |request| {
-            respond(registry.clone(), request.uri().path() == "/metrics")
-        });
-        let connection = hyper::server::conn::http1::Builder::new()
-            .keep_alive(false)
-            .serve_connection(TokioIo::new(stream), service);
+        let (registry, access) = (registry.clone(), access.clone());
+        let connection = async move {
+            let Some(access) = access else { return scrape(stream, registry, |_| Ok(None)).await };
+            let Some(tls) = access.tls() else { return };
+            let Some(stream) = tls.accept(stream, "http/1.1").await else { return };
+            let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
+            scrape(stream, registry, |header| access.authenticate(header, &chain).map(Some)).await
+        };
         tokio::spawn(async move { drop((tokio::time::timeout(SCRAPE_TIMEOUT, connection).await, slot)) });
     }
 }

@@ -10,25 +10,30 @@ mod quotas;
 mod registry;
 mod storage;
 mod supervisor;
+mod tls;
 mod trace;
 mod workers;
 
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::{Stream, StreamExt};
 use leakline_proto::address::{self, Address};
 use leakline_proto::v1::tracer_server::TracerServer;
+use nix::sys::signal::{SigSet, Signal};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
+use tokio_rustls::server::TlsStream;
 use tonic::service::Routes;
 use tonic::transport::Server;
 
 use access::Access;
 use api::Api;
-use connection::Listener;
+use connection::{Connection, Listener};
 use quotas::Quotas;
 use registry::Registry;
 use storage::Storage;
@@ -49,7 +54,7 @@ pub(crate) struct Options {
     /// The folder that `leakline certs` made for the daemon. Needed to serve on TCP
     #[arg(long, value_name = "DIR", default_value = "/etc/leakline/daemon")]
     credentials: PathBuf,
-    /// Serve Prometheus metrics of all users' traces here, in plain HTTP and to anyone
+    /// Serve Prometheus metrics here: in plain HTTP on a loopback address, and elsewhere with gRPC's TLS and users
     #[arg(long, value_name = "HOST:PORT", conflicts_with = "private")]
     metrics: Option<String>,
     /// Refuse connections beyond this many
@@ -67,6 +72,13 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn serve(options: Options) -> Result<()> {
+    if options.private {
+        // A scheduler's signals for the job, and a terminal's for the client, can reach this daemon too. It ends when
+        // its client does, or at SIGTERM.
+        let mut signals = SigSet::all();
+        signals.remove(Signal::SIGTERM);
+        signals.thread_block()?;
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let mut bound = Vec::new();
     let served = runtime.block_on(run(options, &mut bound));
@@ -98,7 +110,7 @@ async fn run(mut options: Options, bound: &mut Vec<Address>) -> Result<()> {
     let own = rustix::process::getuid();
     let invoker = std::env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok()).filter(|_| own.is_root());
     let owner = options.private.then_some(invoker.unwrap_or(own.as_raw()));
-    let access = Access::new(owner, options.credentials.clone(), options.max_clients.into());
+    let access = Arc::new(Access::new(owner, options.credentials.clone(), options.max_clients.into()));
     let mut servers = Vec::new();
     for address in &options.listen {
         let open = async {
@@ -106,10 +118,7 @@ async fn run(mut options: Options, bound: &mut Vec<Address>) -> Result<()> {
             if address.is_tcp() {
                 server = server.http2_keepalive_interval(Some(KEEPALIVE));
                 server = server.http2_keepalive_timeout(Some(KEEPALIVE));
-                let tls = access.tls()?;
-                server = server
-                    .tls_config(tls)
-                    .context("the daemon's certificate and key are invalid or do not match")?;
+                access.check_credentials()?;
             }
             anyhow::Ok((server, Listener::bind(address).await?))
         };
@@ -126,15 +135,28 @@ async fn run(mut options: Options, bound: &mut Vec<Address>) -> Result<()> {
         let listener = tokio::net::TcpListener::bind(address).await.with_context(|| {
             format!("cannot serve metrics on {address}. Give --metrics a free port, such as 127.0.0.1:9457")
         })?;
-        tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
-        tokio::spawn(metrics::serve(listener, registry.clone()));
+        let bound = listener.local_addr()?;
+        let access = (!bound.ip().to_canonical().is_loopback()).then(|| access.clone());
+        let checked = access.as_deref().map_or(Ok(()), Access::check_credentials);
+        checked
+            .with_context(|| format!("cannot serve metrics on {address}, which is no loopback address"))?;
+        tracing::info!("metrics are at http{}://{bound}/metrics", if access.is_some() { "s" } else { "" });
+        tokio::spawn(metrics::serve(listener, registry.clone(), access));
     }
-    let routes = routes(Api { registry: registry.clone(), access, user_locks: Default::default() }).await?;
+    let routes =
+        routes(Api { registry: registry.clone(), access: access.clone(), user_locks: Default::default() })
+            .await?;
     let (stop, mut serving) = (watch::Sender::new(()), JoinSet::new());
     for (mut server, listener) in servers {
+        let is_tcp = matches!(listener, Listener::Tcp(_));
         let (incoming, mut stopped) = (listener.incoming(options.max_clients.into()), stop.subscribe());
         let stopped = async move { _ = stopped.changed().await };
-        serving.spawn(server.add_routes(routes.clone()).serve_with_incoming_shutdown(incoming, stopped));
+        let router = server.add_routes(routes.clone());
+        match is_tcp {
+            true => serving
+                .spawn(router.serve_with_incoming_shutdown(with_tls(incoming, access.clone()), stopped)),
+            false => serving.spawn(router.serve_with_incoming_shutdown(incoming, stopped)),
+        };
     }
     tracing::info!("listening on {}", bound.iter().map(Address::to_string).collect::<Vec<_>>().join(" and "));
 
@@ -145,16 +167,27 @@ async fn run(mut options: Options, bound: &mut Vec<Address>) -> Result<()> {
     Ok(())
 }
 
+/// Runs the handshakes side by side. The listener has already bounded their number.
+fn with_tls(
+    incoming: impl Stream<Item = io::Result<Connection>>,
+    access: Arc<Access>,
+) -> impl Stream<Item = io::Result<TlsStream<Connection>>> {
+    let handshakes = incoming.map(move |connection| {
+        let tls = access.tls();
+        async move { tls?.accept(connection.ok()?, "h2").await.map(Ok) }
+    });
+    handshakes.buffer_unordered(usize::MAX).filter_map(std::future::ready)
+}
+
 async fn await_shutdown(private: bool) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    // The terminal's signals are meant for the client. A private daemon ends when its client does.
     let _ignored = (signal(SignalKind::hangup())?, signal(SignalKind::quit())?);
     let orphaned = async {
         tokio::task::spawn_blocking(|| std::io::copy(&mut std::io::stdin(), &mut std::io::sink())).await
     };
     tokio::select! {
         _ = terminate.recv() => {}
-        _ = interrupt.recv(), if !private => {}
+        _ = interrupt.recv() => {}
         _ = orphaned, if private => {}
     }
     Ok(())

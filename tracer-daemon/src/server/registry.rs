@@ -63,7 +63,7 @@ impl Registry {
     }
 
     pub(super) fn visible_to(&self, user: &User) -> Vec<Arc<Trace>> {
-        self.traces().iter().filter(|trace| user.is_root() || trace.owner == user.uid).cloned().collect()
+        self.traces().iter().filter(|trace| trace.is_visible_to(user)).cloned().collect()
     }
 
     pub(super) fn find(&self, id: &str, user: &User) -> Result<Arc<Trace>, RequestError> {

@@ -13,6 +13,7 @@ use tracer_model::{NoticeCode, Pid, Update};
 
 use super::metric_samples::MetricsCache;
 use crate::ipc::channel::Channel;
+use crate::ipc::requests::User;
 use crate::spool::{self, Spool};
 use crate::worker::messages::Order;
 
@@ -76,6 +77,10 @@ impl Trace {
             marking_pid.store(if accepts { source } else { known }, Ordering::Relaxed);
             accepts
         })
+    }
+
+    pub(super) fn is_visible_to(&self, user: &User) -> bool {
+        user.is_root() || self.owner == user.uid
     }
 
     pub(super) fn is_running(&self) -> bool {

@@ -11,6 +11,7 @@ use rustix::process::Signal;
 use serde::de::DeserializeOwned;
 use tracer_host::process::{PidFd, cpu_seconds};
 use tracer_model::Pid;
+use tracing::Level;
 
 use crate::broker::{Broker, TraceResources};
 use crate::error::RequestError;
@@ -85,9 +86,7 @@ impl Worker {
             };
             // This link leads to the daemon's own version even after an upgrade has replaced its file.
             let mut command = Command::new("/proc/self/exe");
-            command
-                .arg0("leaklined")
-                .arg(format!("--worker={}", tracing::level_filters::LevelFilter::current()));
+            command.arg0("leaklined").arg(format!("--worker={}", log_level()));
             let child = command.stdin(far).stdout(Stdio::null()).spawn()?;
             drop(command);
             let handle = PidFd::open(child.id()).ok_or_else(std::io::Error::last_os_error)?;
@@ -150,6 +149,12 @@ impl Drop for Worker {
             let _ = self.child.wait();
         }
     }
+}
+
+fn log_level() -> Level {
+    let enabled =
+        [(tracing::enabled!(Level::DEBUG), Level::DEBUG), (tracing::enabled!(Level::INFO), Level::INFO)];
+    enabled.into_iter().find_map(|(is_on, level)| is_on.then_some(level)).unwrap_or(Level::WARN)
 }
 
 /// Makes a message of the reason that [`Worker::supervise`] returned.
