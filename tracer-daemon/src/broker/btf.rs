@@ -5,6 +5,8 @@
 use anyhow::{Context, Result, ensure};
 use tracer_common::config::KernelLayout;
 
+use crate::kernel_support;
+
 const THREAD_POINTER: &str = if cfg!(target_arch = "aarch64") {
     "task_struct.thread.uw.tp_value"
 } else {
@@ -97,17 +99,20 @@ impl<'a> Btf<'a> {
     }
 }
 
-/// Reads the running kernel's layout.
-pub(super) fn layout() -> Result<KernelLayout> {
-    let data = std::fs::read("/sys/kernel/btf/vmlinux").context(
-        "this kernel does not describe its types in /sys/kernel/btf/vmlinux. Boot one built with CONFIG_DEBUG_INFO_BTF, \
-         as the major distributions' are; in a container, mount /sys",
-    )?;
+/// Checks that the running kernel has what the programs need, and reads its layout.
+pub(crate) fn layout() -> Result<KernelLayout> {
+    let data = kernel_support::read_btf()?;
     ensure!(
         word(data.as_chunks().0, 0).is_some_and(|magic| magic & 0xffff == MAGIC),
         "the kernel's BTF has the wrong magic"
     );
     let btf = Btf::parse(&data).context("the kernel's BTF is malformed")?;
+    // The last of the programs' needs to arrive, in Linux 5.15, was a cookie for each probe.
+    ensure!(
+        btf.constant("BPF_FUNC_get_attach_cookie").is_some(),
+        "this kernel is too old for leakline's probes, as it has no BPF cookies. `leakline run` names the line without \
+         them; otherwise boot Linux 5.15 or later, or RHEL 9"
+    );
     let bit_offset = |path| {
         btf.bit_offset(path)
             .with_context(|| format!("this kernel has no {path}; leakline needs an update for it"))

@@ -3,7 +3,7 @@
 //! The broker runs in the daemon. It checks each request, since a job may have taken control of its worker, and it
 //! never looks into what it opens.
 
-mod btf;
+pub(crate) mod btf;
 mod multi;
 mod probes;
 pub(crate) mod programs;

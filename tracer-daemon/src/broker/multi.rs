@@ -8,7 +8,7 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use aya::Ebpf;
 use aya::maps::Map;
 use aya_obj::Object;
@@ -101,7 +101,13 @@ impl Programs {
             // SAFETY: both pointers are into `object`, which outlives the call.
             unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &attributes) }.with_context(|| format!("cannot load {name}"))
         };
-        Ok(Self { entry: load(ENTRY)?, exit: load(RETURN)? })
+        let programs = Self { entry: load(ENTRY)?, exit: load(RETURN)? };
+        // The first kernels with these links let their PID filter miss all threads but one. With that fix came a check
+        // of the PID, ahead of the check of the file.
+        let error = |pid| programs.attach(c"/", pid, &[(0, 0)], false).err().and_then(|it| it.raw_os_error());
+        ensure!(error(0) == Some(libc::EBADF), "the kernel has no such links");
+        ensure!(error(Pid::MAX) == Some(libc::EINVAL), "the kernel's links would miss threads");
+        Ok(programs)
     }
 
     /// Probes a file at `points`, each an offset and a cookie.

@@ -60,7 +60,6 @@ pub(crate) fn load(
     cached_files: u32,
     single_uprobes: bool,
 ) -> Result<(OwnedFd, Maps, Uprobes)> {
-    kernel_support::check_kernel()?;
     kernel_support::check_privileges()?;
     settings.kernel = btf::layout()?;
     let namespace =
@@ -79,8 +78,7 @@ pub(crate) fn load(
     for name in TRACEPOINTS {
         attach(bpf.program_mut(name).context("the embedded object is incomplete")?, name)?;
     }
-    let multi = (!single_uprobes && kernel_support::Version::running().has_multi_uprobes())
-        .then(|| multi::Programs::load(OBJECT, &bpf));
+    let multi = (!single_uprobes).then(|| multi::Programs::load(OBJECT, &bpf));
     let multi = multi
         .and_then(|loaded| loaded.inspect_err(|error| tracing::info!("no multi-uprobes: {error:#}")).ok());
 

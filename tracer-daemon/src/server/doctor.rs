@@ -9,7 +9,7 @@ use tracer_common::config::ProbeSettings;
 use tracer_common::event::{Call, EventKind};
 use tracer_model::StackEnd;
 
-use crate::broker::programs;
+use crate::broker::{btf, programs};
 use crate::elf::unwind_rules;
 use crate::ipc::requests::ProcessChange;
 use crate::kernel_support;
@@ -29,7 +29,9 @@ const MAPPING: usize = 77 << 16;
 /// Runs the checks in order, and stops at the first that fails.
 pub(super) fn diagnose(single_uprobes: bool) -> Vec<Check> {
     let checks: [(&str, &dyn Fn() -> Result<String>); 3] = [
-        ("kernel", &|| kernel_support::check_kernel().map(|release| format!("Linux {release}"))),
+        ("kernel", &|| {
+            btf::layout().map(|_| format!("Linux {}", rustix::system::uname().release().to_string_lossy()))
+        }),
         ("privileges", &|| kernel_support::check_privileges().map(|()| "the daemon may place probes".into())),
         ("probes", &|| test_probes(single_uprobes)),
     ];
@@ -49,7 +51,7 @@ pub(super) fn diagnose(single_uprobes: bool) -> Vec<Check> {
 /// Lists what `attach` would not see in any job on this machine.
 pub(super) fn unseen_in_any_job() -> Vec<String> {
     let warning = format!("`attach` sees no heap in most containers: {}.", kernel_support::SECCOMP_BUG);
-    Vec::from_iter(kernel_support::Version::running().has_seccomp_bug().then_some(warning))
+    Vec::from_iter(kernel_support::has_seccomp_bug().then_some(warning))
 }
 
 fn test_probes(single_uprobes: bool) -> Result<String> {

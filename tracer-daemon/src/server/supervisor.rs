@@ -30,7 +30,7 @@ pub(super) type Started = oneshot::Sender<Result<(), RequestError>>;
 pub(super) struct TraceOptions {
     #[command(flatten)]
     pub(super) limits: WorkerLimits,
-    /// Attach each uprobe on its own, as on kernels before 6.10
+    /// Attach each uprobe on its own, as on a kernel without multi-uprobe links
     #[arg(long)]
     pub(super) single_uprobes: bool,
 }

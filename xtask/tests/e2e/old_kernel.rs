@@ -1,15 +1,23 @@
-//! Tests a kernel that is too old for the probes. On a newer kernel, `setarch` fakes an old version.
+//! Tests that a kernel is judged by its features. On a newer kernel, an altered description of its types stands in
+//! for one that is too old.
 
+use std::fs;
 use std::process::Command;
 
 use serde_json::json;
 
 use crate::support::*;
 
+const BTF: &str = "/sys/kernel/btf/vmlinux";
+
 fn on_old_kernel(dir: &TestDir, command: &Command) -> Command {
-    let version = procfs::KernelVersion::current().unwrap();
-    let mut old = dir.command("setarch", std::env::consts::ARCH);
-    old.args((version >= procfs::KernelVersion::new(5, 15, 0)).then_some("--uname-2.6"));
+    let (mut types, name) = (fs::read(BTF).unwrap(), b"BPF_FUNC_get_attach_cookie");
+    if let Some(start) = types.windows(name.len()).position(|bytes| bytes == name) {
+        types[start] = b'X';
+    }
+    fs::write(dir.path("types"), types).unwrap();
+    let mut old = dir.command("unshare", "--mount sh -c");
+    old.arg(format!(r#"mount --bind types {BTF} && exec "$0" "$@""#));
     old.arg(command.get_program()).args(command.get_args());
     old
 }

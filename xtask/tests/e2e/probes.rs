@@ -4,6 +4,15 @@ use rustix::process::Signal;
 
 use crate::support::*;
 
+/// RHEL 9 has all that the probes need under an older version number.
+#[test]
+fn a_kernel_is_not_refused_for_its_version_number() {
+    let dir = TestDir::new();
+    let mut doctor = dir.command("setarch", &format!("{} --uname-2.6", std::env::consts::ARCH));
+    let checks = dir.finish(doctor.arg(binary("leakline")).arg("doctor")).succeeded().stdout;
+    assert!(checks.contains("Linux 2.6") && checks.contains("This machine can trace"), "{checks}");
+}
+
 fn check_exact(daemon_flags: &str) {
     let dir = TestDir::new();
     let (_daemon, address) = dir.daemon(daemon_flags);
