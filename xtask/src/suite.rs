@@ -76,7 +76,10 @@ pub(crate) fn end_to_end(filters: &[String], started: impl FnOnce()) -> Result<(
     build()?;
     let mut tests = e2e_command(if is_root() { &[] } else { &sudo });
     tests.env("LEAKLINE_CACHE", tools::cache()?).env("LEAKLINE_BINARIES", target_dir().join("release"));
-    run_tests(tests.env("RUST_TEST_THREADS", threads.to_string()).arg("--").args(filters), started)
+    run_tests(
+        tests.env("RUST_TEST_THREADS", threads.to_string()).args(["--", "--skip", "in_vm::"]).args(filters),
+        started,
+    )
 }
 
 /// Makes the `cargo test` command for the end-to-end tests, which are started through `runner`.

@@ -13,7 +13,8 @@ use crate::{suite, tools};
 /// The tests that depend most on the kernel or the processor. Each takes about half a minute to emulate.
 const DEFAULT_TESTS: &str = "probes:: harm::a_ harm::two harm::storms pages::a_worker pages::a_zeroed pages::files pages::shared \
     pages::the_ death::a_job_that death::on_limit_signals sampler::a_kill sampler::an_unruly sampler::native \
-    stacks::a_threads stacks::cpp stacks::python_of holders::the_global --skip harm::a_ring";
+    stacks::a_threads stacks::cpp stacks::python_of holders::the_global in_vm:: isolation::a_jobs \
+    isolation::nothing --skip harm::a_ring";
 /// The packages that a guest of another architecture needs, since it cannot run the host's programs.
 const USERLAND: &str = "base-files,base-passwd,bash,binutils,coreutils,dash,findutils,g++,gcc,grep,\
     libgoogle-perftools-dev,libjemalloc-dev,mount,musl-tools,procps,python3,sed,util-linux";

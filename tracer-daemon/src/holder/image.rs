@@ -12,9 +12,9 @@ use tracer_host::process::RssCounters;
 use tracer_model::Pid;
 
 use crate::libraries::code_map::CodeMap;
-use crate::measure::pagemap::{Page, Pagemap};
 use crate::process::mappings;
 use crate::process::memory::{ProcessMemory, ReadBytes};
+use crate::process::pagemap::{Page, Pagemap};
 
 pub(super) const PAGE: u64 = tracer_common::event::PAGE as u64;
 const CACHED_PAGES: usize = 2048;

@@ -45,7 +45,7 @@ impl HeapState {
     fn new(target: &MeasureTarget) -> Self {
         Self {
             exec_id: target.started_ns,
-            memory: ProcessMemory::open(target.pid),
+            memory: ProcessMemory::open_resident(target.pid),
             start: files::heap_start(target.pid),
             bins: None,
             counter: ChunkCounter::default(),
@@ -109,7 +109,8 @@ impl HeapCounter {
             let heap = heaps.entry(target.pid).or_insert(known.unwrap_or_else(|| HeapState::new(target)));
             let mut histogram = None;
             if is_due && heap.can_be_counted(target) {
-                histogram = heap.count(target, send);
+                let refusals = heap.memory.refusals();
+                histogram = heap.count(target, send).filter(|_| heap.memory.refusals() == refusals);
                 heap.tried = Instant::now();
                 heap.failures = if histogram.is_some() { 0 } else { heap.failures + 1 };
             }

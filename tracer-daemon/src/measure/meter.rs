@@ -11,11 +11,11 @@ use tracer_model::{Buffers, Causes, Footprint, MAX_SPAN_PROCESSES, Pid};
 use super::buffers::BlockHistory;
 use super::glibc;
 use super::messages::{MeasureEvent, MeasureTarget};
-use super::pagemap::Pagemap;
 use super::preexisting::PreexistingMap;
 use super::walk::{AddressSpace, CodeCache, PageWalk};
 use crate::ipc::requests::ProcFile;
 use crate::process::memory::ProcessMemory;
+use crate::process::pagemap::Pagemap;
 use crate::process::{files, mappings};
 
 /// Libraries' code is walked only this often, since it hardly changes and takes longest to walk.
@@ -167,15 +167,17 @@ fn add_process(
     send: &impl Fn(MeasureEvent),
 ) -> Option<()> {
     let pid = target.pid;
-    let (pagemap, memory, maps) = (Pagemap::open(pid)?, ProcessMemory::open(pid), mappings::mappings(pid));
+    let (pagemap, memory, maps) =
+        (Pagemap::open(pid)?, ProcessMemory::open_resident(pid), mappings::mappings(pid));
     let inherited = target.forked_from.and_then(|parent| states.get(&parent)?.preexisting.clone());
     let state = states.get_mut(&pid)?;
     state.preexisting.take_if(|_| !target.map_is_complete);
     let inherited = inherited.filter(|_| target.map_is_complete);
     let read = || inherited.unwrap_or_else(|| Rc::new(PreexistingMap::read(&maps, &pagemap, &memory)));
     let contents = state.preexisting.get_or_insert_with(read);
-    state.bins = state.bins.or_else(|| glibc::main_bins(&memory, target.glibc_data?));
-    let free = state.bins.and_then(|bins| glibc::free_chunks(&memory, &glibc::arenas(&memory, bins)?));
+    state.bins =
+        state.bins.or_else(|| memory.unless_swapped(|| glibc::main_bins(&memory, target.glibc_data?)));
+    let free = memory.unless_swapped(|| glibc::free_chunks(&memory, &glibc::arenas(&memory, state.bins?)?));
     let parent = target.forked_from.and_then(Pagemap::open);
     let share = walk.add(&AddressSpace {
         target,

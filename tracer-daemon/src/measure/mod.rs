@@ -8,7 +8,6 @@ mod chunks;
 mod glibc;
 mod messages;
 mod meter;
-pub(crate) mod pagemap;
 mod preexisting;
 mod walk;
 

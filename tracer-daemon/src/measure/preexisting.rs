@@ -7,8 +7,8 @@ use tracer_collect::ledger::ZoneKind;
 use tracer_common::event::PAGE;
 use tracer_common::sampling::ChunkHeader;
 
-use super::pagemap::Pagemap;
 use crate::process::memory::{ProcessMemory, ReadBytes};
+use crate::process::pagemap::Pagemap;
 
 /// After this many unrecognised pages in a row, the scan skips to the mapping's last page.
 const MAX_MISSES: usize = 64;

@@ -13,11 +13,11 @@ use tracer_model::Causes;
 
 use super::buffers::{self, LargeBlock};
 use super::messages::MeasureTarget;
-use super::pagemap::{Page, Pagemap, SeenFrames};
 use super::preexisting::PreexistingMap;
 use crate::ipc::requests::ProcFile;
 use crate::process::files;
 use crate::process::mappings::{self, ARENA_ALIGNMENT};
+use crate::process::pagemap::{Page, Pagemap, SeenFrames};
 use tracer_model::Pid;
 
 const PAGE: u64 = tracer_common::event::PAGE as u64;

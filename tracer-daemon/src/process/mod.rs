@@ -3,6 +3,7 @@
 pub(crate) mod files;
 pub(crate) mod mappings;
 pub(crate) mod memory;
+pub(crate) mod pagemap;
 pub(crate) mod permissions;
 pub(crate) mod privileges;
 pub(crate) mod root;
