@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use object::Object;
+use object::{CompressionFormat, Object, ObjectSection};
 
 use super::Module;
 
@@ -11,8 +11,16 @@ const SYSTEM: &str = "/usr/lib/debug";
 /// The sections that name further files.
 const LINKS: [&str; 3] = [".gnu_debuglink", ".gnu_debugaltlink", ".debug_sup"];
 
-/// Whether the symbolizer may read a file's DWARF. It opens any linked file with the daemon's rights, so
-/// links are allowed only in the debug files that are installed on the daemon's own system.
+/// Returns the memory that the symbolizer may take for a file. It reserves whatever size a compressed section claims.
+pub(crate) fn expanded_bytes(module: &Module) -> u64 {
+    let Ok(file) = object::File::parse(module.data()) else { return u64::MAX };
+    let ranges = file.sections().filter_map(|section| section.compressed_file_range().ok());
+    let compressed = ranges.filter(|range| range.format != CompressionFormat::None);
+    compressed.fold(module.data().len() as u64, |sum, range| sum.saturating_add(range.uncompressed_size))
+}
+
+/// Whether the symbolizer may read a file's DWARF. It would look for a linked file outside the job's root directory,
+/// so links are allowed only in the debug files that are installed on the daemon's own system.
 pub(crate) fn is_safe_to_read(module: &Module) -> bool {
     let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
     let open = PathBuf::from(module.open_path());

@@ -8,9 +8,10 @@ pub(crate) mod unwind_rules;
 pub(crate) mod wrappers;
 
 use std::fs::File;
+use std::io::Write;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
 use object::LittleEndian as LE;
@@ -34,6 +35,8 @@ pub(crate) struct Module {
     pub(crate) view: Arc<FsView>,
     file: File,
     data: Mmap,
+    /// A copy in memory, if one was needed.
+    copy: OnceLock<Option<File>>,
 }
 
 impl Module {
@@ -43,7 +46,7 @@ impl Module {
         // file, the parsers see garbage, which they must survive anyway.
         let data = unsafe { Mmap::map(&file) }.ok()?;
         Header::parse(&*data).ok()?;
-        Some(Self { path, is_program, view, file, data })
+        Some(Self { path, is_program, view, file, data, copy: OnceLock::new() })
     }
 
     pub(crate) fn data(&self) -> &[u8] {
@@ -57,6 +60,18 @@ impl Module {
     /// Returns a path by which this process can reopen this file, even if it has been replaced.
     pub(crate) fn open_path(&self) -> String {
         format!("/proc/self/fd/{}", self.file.as_raw_fd())
+    }
+
+    /// Like [`Self::open_path`], for a library that takes only paths. A job can have mapped a file that its worker may
+    /// not open, as root can another user's, and then this is the path of a copy.
+    pub(crate) fn readable_path(&self) -> String {
+        let copy = self.copy.get_or_init(|| {
+            File::open(self.open_path()).err()?;
+            let mut copy =
+                File::from(rustix::fs::memfd_create("leakline-copy", rustix::fs::MemfdFlags::CLOEXEC).ok()?);
+            copy.write_all(&self.data).ok().map(|()| copy)
+        });
+        format!("/proc/self/fd/{}", copy.as_ref().unwrap_or(&self.file).as_raw_fd())
     }
 
     fn segments(&self) -> &[ProgramHeader64<LE>] {

@@ -1,6 +1,6 @@
-//! Keeps the daemon alive when a mapped file is truncated, as `cp` does when it overwrites a file.
+//! Keeps a worker alive when a mapped file is truncated, as `cp` does when it overwrites a file.
 //!
-//! Reading past the new end raises SIGBUS, which would end every trace. Such pages read as zeros instead.
+//! Reading past the new end raises SIGBUS, which would end its trace. Such pages read as zeros instead.
 
 use std::ffi::{c_int, c_void};
 use std::sync::Once;
@@ -22,7 +22,7 @@ extern "C" fn fill_with_zeros(signal: c_int, info: *mut libc::siginfo_t, _contex
     }
 }
 
-/// Installs the handler once. It covers all the daemon's mappings, including the symbolizer's.
+/// Installs the handler once. It covers all the process's mappings, including the symbolizer's.
 pub(super) fn install_handler() {
     static INSTALLED: Once = Once::new();
     // SAFETY: zeros are a valid `sigaction`, and the handler has the signature that `SA_SIGINFO` asks for.

@@ -45,7 +45,7 @@ fn truncated(text: &str) -> String {
 
 impl StackSymbolizer {
     pub(crate) fn new(max_file_bytes: u64) -> Self {
-        // Debug files are found by `elf::debug`, with the job's rights rather than the daemon's.
+        // Debug files are found by `elf::debug`, inside the job's root directory.
         let symbolizer =
             Symbolizer::builder().enable_auto_reload(false).set_debug_dirs(Some([] as [&Path; 0])).build();
         Self {
@@ -116,7 +116,9 @@ impl StackSymbolizer {
         let module = &library.module;
         let info = self.libraries.entry(library.id).or_insert_with(|| {
             let debug_file = debug::find(module);
-            let has_safe_dwarf = debug::is_safe_to_read(debug_file.as_ref().unwrap_or(module));
+            let described = debug_file.as_ref().unwrap_or(module);
+            let has_safe_dwarf =
+                debug::is_safe_to_read(described) && debug::expanded_bytes(described) <= self.max_file_bytes;
             LibraryInfo { debug_file, has_safe_dwarf, wrappers: None }
         });
         let role = match library.interpreter {
@@ -137,7 +139,7 @@ impl StackSymbolizer {
             if file.data().len() as u64 > self.max_file_bytes {
                 return None;
             }
-            let source = Source::Elf(Elf { debug_syms, ..Elf::new(file.open_path()) });
+            let source = Source::Elf(Elf { debug_syms, ..Elf::new(file.readable_path()) });
             let found = self.symbolizer.symbolize_single(&source, Input::VirtOffset(address));
             let Ok(Symbolized::Sym(symbol)) = found else { return None };
             let calls = symbol.inlined.iter().rev().take(MAX_INLINED);

@@ -1,7 +1,7 @@
 //! Gives up the privileges that a worker has inherited from the daemon.
 
 use anyhow::{Context, Result};
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SigSet};
 use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, geteuid, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities};
@@ -13,10 +13,10 @@ use crate::limits::self_limits;
 pub(super) fn enter(user: &User, max_memory: u64) -> Result<()> {
     let _ = rustix::thread::set_name(c"leakline-worker");
     // A scheduler signals every process of a job, and systemd every process of a service. Only the daemon decides
-    // when a worker ends. A fault's signal ends it even so, but SIGBUS has a handler.
+    // when a worker ends. Faults are exempt.
     let mut signals = SigSet::all();
-    signals.remove(nix::sys::signal::SIGBUS);
-    signals.thread_block()?;
+    [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV].into_iter().for_each(|fault| signals.remove(fault));
+    signals.thread_set_mask()?;
     self_limits::allow_raised_priority();
     let data = Some(max_memory.min(getrlimit(Resource::Data).current.unwrap_or(u64::MAX)));
     setrlimit(Resource::Data, Rlimit { current: data, maximum: data })

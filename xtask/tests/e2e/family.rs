@@ -102,12 +102,15 @@ mod long {
         let dir = TestDir::new();
         let (daemon, address) = dir.daemon("");
         let mut job = dir.start_ready(&mut dir.python("torch", "torch_job.py", "workers=32"));
-        let report = dir.trace(&mut job, &format!("--connect {address} --epochs 10"));
+        let mut tracer = dir.attach(&job, &format!("--connect {address}"));
+        job.resume();
+        tracer.await_text("#10 ");
+        let high_water = |pid| tracer_host::process::RssCounters::of(pid).unwrap().high_water as i64;
+        let most = high_water(daemon.pid()) + high_water(daemon.workers()[0].as_raw_pid() as u32);
+        tracer.interrupt().succeeded();
+        let report = dir.report();
         report.verdict("leak").site(0, "torch_job.py", "kept").check(report.says("32 workers"), "32 workers");
-        let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.pid())).unwrap();
-        let most: i64 =
-            status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
-        println!("the daemon's resident memory reached {} MiB", most >> 10);
-        assert!(most << 10 < 500 * MIB, "{most} KiB");
+        println!("the resident memory of the daemon and its worker reached {} MiB", most / MIB);
+        assert!(most < 500 * MIB, "{most} bytes");
     }
 }
