@@ -95,6 +95,8 @@ enum Task {
     BenchHolder,
     /// Measure how long a recording of 10,000 epochs and 100,000 stacks takes to open.
     BenchReport,
+    /// Measure how much `run` slows a job that starts 1,000 short subprocesses
+    BenchSubprocesses,
     /// Make the tarball, the .deb and the wheel in `target/dist`, and run the demo from each.
     Dist,
     /// Compile the eBPF programs and the sampler into the objects that the binaries embed.
@@ -115,6 +117,7 @@ fn run_task(task: Task) -> Result<()> {
         Task::Soak { minutes } => bench::soak(minutes),
         Task::BenchHolder => bench::holder(),
         Task::BenchReport => bench::report(),
+        Task::BenchSubprocesses => bench::subprocesses(),
         Task::GpuTest { python, pack } => gpu::test(&python, pack),
         Task::Fuzz { targets, minutes } => fuzz::run(&targets, minutes),
         Task::Dist => dist::dist(),

@@ -6,6 +6,7 @@
 mod holder;
 mod report;
 mod soak;
+mod subprocesses;
 mod workload;
 
 use std::path::Path;
@@ -21,6 +22,7 @@ use crate::{suite, tools};
 pub(crate) use holder::holder;
 pub(crate) use report::report;
 pub(crate) use soak::soak;
+pub(crate) use subprocesses::subprocesses;
 use workload::{BenchDaemon, WORKLOAD, Workload};
 
 pub(crate) const MODELS: [&str; 3] = ["convolutions", "attention", "tiny"];

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result};
+use procfs::process::{Process, Stat};
 
 use crate::shell::{Run, binary, command, size_mib};
 
@@ -90,21 +91,33 @@ impl BenchDaemon {
         ChildGuard::spawn_ready(self.client(&format!("attach {pid} {flags}")))
     }
 
-    fn process(&self) -> Result<procfs::process::Process> {
-        Ok(procfs::process::Process::new(self.process.0.id() as i32)?)
+    /// The daemon and its workers. Each figure is their sum.
+    fn processes(&self) -> Result<Vec<Process>> {
+        let own = self.process.0.id() as i32;
+        let is_ours =
+            |process: &Process| process.stat().is_ok_and(|stat| [stat.pid, stat.ppid].contains(&own));
+        Ok(procfs::process::all_processes()?.flatten().filter(is_ours).collect())
     }
 
     pub(super) fn anonymous_mib(&self) -> Result<f64> {
-        Ok(self.process()?.status()?.rssanon.context("the daemon has ended")? as f64 / 1024.0)
+        let kib = self
+            .processes()?
+            .iter()
+            .filter_map(|process| process.status().ok()?.rssanon)
+            .reduce(|a, b| a + b);
+        Ok(kib.context("the daemon has ended")? as f64 / 1024.0)
     }
 
+    /// Includes the workers that have ended.
     pub(super) fn cpu_seconds(&self) -> Result<f64> {
-        let stat = self.process()?.stat()?;
-        Ok((stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64)
+        let ticks = |stat: Stat| stat.utime + stat.stime + (stat.cutime + stat.cstime) as u64;
+        let ticks: u64 = self.processes()?.iter().flat_map(Process::stat).map(ticks).sum();
+        Ok(ticks as f64 / procfs::ticks_per_second() as f64)
     }
 
     pub(super) fn thread_seconds(&self, name: &str) -> Result<f64> {
-        let threads = self.process()?.tasks()?.flatten().filter_map(|task| task.stat().ok());
+        let tasks = self.processes()?.into_iter().flat_map(|process| process.tasks()).flatten().flatten();
+        let threads = tasks.filter_map(|task| task.stat().ok());
         let ticks: u64 = threads.filter(|stat| stat.comm == name).map(|stat| stat.utime + stat.stime).sum();
         Ok(ticks as f64 / procfs::ticks_per_second() as f64)
     }
