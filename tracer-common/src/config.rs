@@ -20,6 +20,8 @@ pub struct ProbeSettings {
     /// Makes each trace sample different addresses.
     pub salt: u64,
     pub ring_bytes: u64,
+    /// If non-zero, events about processes and their code do not wake the daemon.
+    pub batch_events: u64,
     /// Blocks of `2^block_sample_log2` bytes or more are always tracked; 0 tracks all.
     pub block_sample_log2: u32,
     /// If non-zero, what the job writes to stdout and stderr is published.

@@ -61,8 +61,11 @@ pub(crate) fn build() -> Result<()> {
         for (suffix, features) in SAMPLERS {
             // Without libc, the sampler's symbols have no versions, so it loads beside any glibc or musl.
             // `-Bsymbolic-functions` keeps its calls of its own functions from going to a program's.
-            let linking = ["-nostdlib", "-Wl,-Bsymbolic-functions", "-Wl,--no-as-needed", "-l:libdl.so.2"]
-                .map(|flag| format!("-Clink-arg={flag}"));
+            // `norelro` and `--no-rosegment` leave fewer segments, each of which every process of a job must map.
+            let linking =
+                "-nostdlib -Wl,-Bsymbolic-functions -Wl,-z,norelro -Wl,--no-as-needed -l:libdl.so.2";
+            let one_segment = (arch == Arch::X86_64).then_some("-Wl,--no-rosegment");
+            let linking = linking.split(' ').chain(one_segment).map(|flag| format!("-Clink-arg={flag}"));
             for_sampler("rustc", arch, features)?.arg("--").args(linking).run()?;
             let built = format!("sampler/{}/{}/sampler/libtracer_sampler.so", arch.name, arch.target());
             fs::write(sampler(arch, suffix), fs::read(target_dir().join(built))?)?;

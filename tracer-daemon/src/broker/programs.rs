@@ -135,6 +135,7 @@ impl Maps {
         self.settings.fault_sample_log2 = rates.fault_sample_log2;
         self.settings.mapping_sample_log2 = rates.mapping_sample_log2;
         self.settings.observe_loaders = rates.observe_loaders.into();
+        self.settings.batch_events = rates.batch_events.into();
         // The ledger applies the sampling rates again, so a failure here only costs time.
         let _ = self.write_settings();
     }

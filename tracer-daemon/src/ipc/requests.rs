@@ -124,6 +124,7 @@ pub(crate) struct Rates {
     pub(crate) fault_sample_log2: u32,
     pub(crate) mapping_sample_log2: u32,
     pub(crate) observe_loaders: bool,
+    pub(crate) batch_events: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]

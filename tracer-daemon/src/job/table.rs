@@ -17,6 +17,7 @@ use crate::sources::kernel::Controls;
 
 /// A child gets heap probes once it has lived this long. Until then only its mappings are followed.
 const PROBE_DELAY_NS: u64 = 250_000_000;
+pub(crate) const BRIEF_NS: u64 = 10_000_000;
 
 /// The handles through which the kernel's probes are configured and placed.
 pub(crate) struct KernelProbes {
@@ -45,6 +46,8 @@ pub(crate) struct Job {
     /// Whether the budget has ended the probes on pinned tensors.
     pub(super) skips_pinned: bool,
     pub(crate) untraced_processes: u64,
+    /// Counts the processes that have ended within [`BRIEF_NS`] of their start, since this was last reset.
+    pub(crate) brief_processes: u32,
     roles: Roles,
     /// The notices and the roles that have not been published yet.
     pub(crate) notices: Vec<Notice>,
@@ -63,6 +66,7 @@ impl Job {
             is_throttled: false,
             skips_pinned: false,
             untraced_processes: 0,
+            brief_processes: 0,
             roles: Roles::default(),
             notices: Vec::new(),
             members: Vec::new(),
@@ -139,6 +143,11 @@ impl Job {
         }
         let probed = self.processes.remove(&pid).and_then(|process| process.probed);
         self.processes.insert(pid, Process { probed, ..Process::new(pid, now_ns) });
+    }
+
+    pub(crate) fn note_exit(&mut self, pid: Pid, now_ns: u64) {
+        let is_brief = self.processes.get(&pid).is_some_and(|it| now_ns < it.started_ns + BRIEF_NS);
+        self.brief_processes = self.brief_processes.saturating_add(is_brief.into());
     }
 
     pub(crate) fn leader_exited(&mut self, pid: Pid, now_ns: u64) {

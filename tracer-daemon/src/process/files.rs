@@ -1,11 +1,15 @@
 //! Opens the files in `/proc` that not everyone may read. A worker has the broker do that, after a check of rights.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::fs::Mode;
+use rustix::io::Errno;
+use rustix::process::test_kill_process;
 use tracer_host::process::{live_tid, proc_path, stat};
 use tracer_model::Pid;
 
@@ -13,13 +17,28 @@ use super::permissions::{PATH_ONLY, open_regular};
 use crate::ipc::client;
 use crate::ipc::requests::{Failure, ProcFile, Request};
 
+/// The processes that the broker has been asked about, and so keeps hold of.
+fn named() -> MutexGuard<'static, BTreeSet<Pid>> {
+    static NAMED: Mutex<BTreeSet<Pid>> = Mutex::new(BTreeSet::new());
+    NAMED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// The name of a link to a mapped file, which works even if the file is deleted or in another namespace.
 fn mapped(start: u64, end: u64) -> String {
     format!("map_files/{start:x}-{end:x}")
 }
 
+/// Whether no process has the PID. That spares the broker many requests about processes that lived only a moment.
+fn is_gone(pid: Pid) -> bool {
+    rustix::process::Pid::from_raw(pid.try_into().unwrap_or(0))
+        .is_none_or(|pid| test_kill_process(pid) == Err(Errno::SRCH))
+}
+
 pub(crate) fn open(pid: Pid, file: ProcFile) -> io::Result<File> {
-    if client::is_connected() {
+    if is_gone(pid) {
+        return Err(Errno::SRCH.into());
+    } else if client::is_connected() {
+        named().insert(pid);
         return client::open(Request::Open(pid, file), &[]);
     }
     let read = |name| File::open(proc_path(pid, name));
@@ -59,12 +78,16 @@ pub(crate) fn stored_bytes(pid: Pid, ranges: Vec<(u64, u64)>) -> Vec<Result<u64,
 
 /// Whether a process is within the trace's rights, or has ended.
 pub(crate) fn may_read(pid: Pid) -> bool {
-    !client::is_connected() || client::ask(Request::Admit(pid)).unwrap_or(false)
+    if !client::is_connected() || is_gone(pid) {
+        return true;
+    }
+    named().insert(pid);
+    client::ask(Request::Admit(pid)).unwrap_or(false)
 }
 
 /// Tells the broker that a process has left the job. Until then, it refuses any other process with that PID.
 pub(crate) fn forget(pid: Pid) {
-    if client::is_connected() {
+    if named().remove(&pid) {
         let _ = client::ask::<()>(Request::Forget(pid));
     }
 }

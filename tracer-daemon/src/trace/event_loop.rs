@@ -11,7 +11,7 @@ use super::pipeline::Pipeline;
 use super::{holders, request};
 use crate::epochs::ClockChoice;
 use crate::error::RequestError;
-use crate::job::table::KernelProbes;
+use crate::job::table::{BRIEF_NS, KernelProbes};
 use crate::process::root::RootProcess;
 use crate::sources::kernel::Ring;
 use crate::sources::polling::{self, Polling};
@@ -74,14 +74,21 @@ impl EventLoop {
 
     /// Runs the trace to its end.
     pub(crate) fn run(mut self, mut ring: Option<Ring>, commands: mpsc::Receiver<Command>) {
-        let mut polled_ns = 0;
+        let (mut polled_ns, mut handled_ns) = (0, self.slow_polled_ns);
         let ending = loop {
             if let Some(ending) = self.pipeline.ending {
                 break ending;
             }
-            ring.as_mut().map_or_else(|| std::thread::sleep(POLL_INTERVAL), |ring| ring.wait(POLL_INTERVAL));
+            match ring.as_mut().filter(|_| !self.pipeline.sampling.batches_events) {
+                Some(ring) => ring.wait(POLL_INTERVAL),
+                None => std::thread::sleep(POLL_INTERVAL),
+            }
             // These are read before the rings, so that every earlier event is counted before a mark or the end.
             let (command, job_ended, now) = (commands.try_recv(), self.root.has_ended(), now_ns());
+            // Events that gather are also left to age, unless a mark or the end must come after them.
+            let may_lag = self.pipeline.sampling.batches_events && command.is_err() && !job_ended;
+            handled_ns = handled_ns.max(if may_lag { now - BRIEF_NS } else { now });
+            let now = handled_ns;
             ring.iter_mut().for_each(|ring| self.drain_kernel(ring, now));
             self.drain_sampler(now);
             let pipeline = &mut self.pipeline;
@@ -157,7 +164,8 @@ impl EventLoop {
     }
 
     fn housekeep(&mut self, now_ns: u64) {
-        let is_slow_poll = now_ns >= self.slow_polled_ns + SLOW_POLL_NS;
+        let is_slow_poll = now_ns >= self.slow_polled_ns + SLOW_POLL_NS
+            || self.pipeline.sampling.should_batch(&self.pipeline.tracker.job);
         for (descriptor, log) in self.polling.iter_mut().flat_map(|polling| &mut polling.output_files) {
             self.pipeline.tracker.clock.on_write((self.root.pid, *descriptor), 0, &log.read(), false, now_ns);
         }

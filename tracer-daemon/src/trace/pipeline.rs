@@ -201,6 +201,7 @@ impl Pipeline {
     }
 
     pub(super) fn exited(&mut self, pid: Pid, was_killed: bool, now_ns: u64) {
+        self.tracker.job.note_exit(pid, now_ns);
         if was_killed {
             // What the process held is the evidence, so it is published before the ledger drops it.
             self.tick(now_ns);

@@ -23,6 +23,9 @@ use crate::sources::sampler::Sampler;
 const BUDGET_SHARE: f64 = 0.15;
 /// The user is warned once the sampler has missed this many more frees than its ring has lost.
 const MAX_MISSED_FREES: u64 = 16;
+/// A job that starts this many brief processes between two changes of the rates would be slowed by a reading of each.
+/// So its events are left to gather, and are handled when those processes have ended.
+const MANY_BRIEF: u32 = 8;
 
 static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
 
@@ -30,6 +33,8 @@ static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallel
 pub(super) struct Sampling {
     pub(super) sampler: Option<Sampler>,
     pub(super) rates: SampleRates,
+    /// See [`MANY_BRIEF`].
+    pub(super) batches_events: bool,
     /// The processes that have been sampled since the rates were last adjusted.
     busy: FxHashSet<Pid>,
 }
@@ -59,6 +64,11 @@ impl Sampling {
         self.busy.insert(event.pid);
     }
 
+    /// Whether the rates should be adjusted at once, so that events begin to gather.
+    pub(super) fn should_batch(&self, job: &Job) -> bool {
+        !self.batches_events && job.brief_processes >= MANY_BRIEF
+    }
+
     pub(super) fn check_frees(&self, tracker: &mut Tracker) {
         if tracker.ledger.missed_frees >= MAX_MISSED_FREES + self.lost_events() {
             let message = "Some blocks are freed past the sampler, as through ctypes or by a library loaded with RTLD_DEEPBIND. \
@@ -75,12 +85,14 @@ impl Sampling {
             self.rates.limit_faults(budget.running / tracker.seconds(now_ns).max(0.1));
         }
         let observe_loaders = tracker.clock.would_use(Clock::Loader);
+        self.batches_events = std::mem::take(&mut tracker.job.brief_processes) >= MANY_BRIEF;
         if let Some(kernel) = &mut tracker.job.kernel {
             kernel.controls.set_rates(Rates {
                 block_sample_log2: tracker.ledger.block_sample_log2(),
                 fault_sample_log2: self.rates.faults.sample_log2,
                 mapping_sample_log2: self.rates.mappings.sample_log2,
                 observe_loaders,
+                batch_events: self.batches_events,
             });
         }
         if let Some(sampler) = &mut self.sampler {

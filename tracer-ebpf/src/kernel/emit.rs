@@ -11,7 +11,7 @@ use tracer_common::event::{Call, Cost, Event, EventKind, Loss, NativeStack, PAGE
 use tracer_common::{capture, sampling};
 
 use super::arch;
-use super::maps::{EVENTS, Layer, charge, charge_tensors, count_loss};
+use super::maps::{EVENTS, Layer, SETTINGS, charge, charge_tensors, count_loss};
 use super::memory::{BufferedMemory, UserMemory, kernel_word};
 use super::task::Traced;
 
@@ -61,9 +61,11 @@ pub(crate) fn without_wakeup(event: &Event) {
 }
 
 /// Publishes an event after which the daemon must read `/proc` soon.
-#[inline(always)]
+#[inline(never)]
 pub(crate) fn with_wakeup(event: &Event) {
-    publish(event, BPF_RB_FORCE_WAKEUP);
+    let is_batched = event.kind != EventKind::EpochCall
+        && SETTINGS.get(0).is_some_and(|settings| settings.batch_events != 0);
+    publish(event, if is_batched { BPF_RB_NO_WAKEUP } else { BPF_RB_FORCE_WAKEUP });
 }
 
 #[inline(never)]

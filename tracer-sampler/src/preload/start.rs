@@ -8,7 +8,7 @@ use tracer_common::ring;
 use super::publish::EventWriter;
 use super::state::{PROCESS, ProcessLocal, RING, SAMPLE_LOG2S, has_no_probes, ring_at};
 use super::thread::ThreadLocal;
-use super::{next, python, seccomp, stack, syscall_hooks, system};
+use super::{heap, next, python, seccomp, stack, syscall_hooks, system};
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -26,6 +26,10 @@ extern "C" fn on_load() {
 /// Whether the job's calls come here. A program that has its own malloc takes them first.
 fn is_interposed() -> Option<bool> {
     let (malloc, free, thread) = (next::global(c"malloc")?, next::global(c"free")?, ThreadLocal::current());
+    if malloc == heap::malloc as *const () as usize {
+        return Some(true);
+    }
+    // A function that comes first may still pass its calls on.
     let before = thread.random.get();
     // SAFETY: these are the C functions, and the block is freed once.
     unsafe {
