@@ -62,8 +62,7 @@ pub(crate) fn build() -> Result<()> {
             // Without libc, the sampler's symbols have no versions, so it loads beside any glibc or musl.
             // `-Bsymbolic-functions` keeps its calls of its own functions from going to a program's.
             // `norelro` and `--no-rosegment` leave fewer segments, each of which every process of a job must map.
-            let linking =
-                "-nostdlib -Wl,-Bsymbolic-functions -Wl,-z,norelro -Wl,--no-as-needed -l:libdl.so.2";
+            let linking = "-nostdlib -Wl,-Bsymbolic-functions -Wl,-z,norelro";
             let one_segment = (arch == Arch::X86_64).then_some("-Wl,--no-rosegment");
             let linking = linking.split(' ').chain(one_segment).map(|flag| format!("-Clink-arg={flag}"));
             for_sampler("rustc", arch, features)?.arg("--").args(linking).run()?;

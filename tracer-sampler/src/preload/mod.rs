@@ -5,6 +5,7 @@
 mod arch;
 mod bitmap;
 mod heap;
+mod link_map;
 mod next;
 #[cfg(feature = "operators")]
 mod operators;
@@ -17,6 +18,7 @@ mod state;
 mod syscall_hooks;
 mod system;
 mod thread;
+mod weak;
 
 /// Nothing here can panic. If it did, there would be no allocator to return to.
 #[panic_handler]

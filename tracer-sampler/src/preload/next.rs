@@ -1,31 +1,30 @@
 //! Finds the successors: the functions that the job would have called without this library.
 
-use core::ffi::{CStr, c_char, c_void};
+use core::ffi::CStr;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::thread::ThreadLocal;
+use super::{link_map, weak};
 
 const RTLD_DEFAULT: usize = 0;
 const RTLD_NEXT: usize = usize::MAX;
 
-unsafe extern "C" {
-    fn dlsym(handle: *mut c_void, name: *const c_char) -> usize;
-    fn dlerror() -> *const c_char;
-}
-
 /// Returns 0 if there is no such symbol, or if called from within `dlsym`. The loader allocates there, and
 /// copes with a failure.
 fn find_symbol(handle: usize, name: &CStr) -> usize {
+    let Some((dlsym, dlerror)) = weak::DLSYM.zip(weak::DLERROR) else {
+        return link_map::find(name, handle == RTLD_NEXT).unwrap_or(0);
+    };
     let thread = ThreadLocal::current();
     if thread.is_in_dlsym.replace(true) {
         return 0;
     }
     // SAFETY: both handles are the loader's own, and the name is a string.
-    let address = unsafe { dlsym(handle as *mut c_void, name.as_ptr()) };
+    let address = unsafe { dlsym(handle, name.as_ptr()) };
     if address == 0 {
-        // SAFETY: the call has no preconditions. It clears the error, which is not the job's.
-        unsafe { dlerror() };
+        // This clears the error, which is not the job's.
+        dlerror();
     }
     thread.is_in_dlsym.set(false);
     address

@@ -57,20 +57,18 @@ impl EventWriter {
         let ((ring, process), thread) = (state::state()?, ThreadLocal::current());
         let writer = Self { ring, process, was_busy: thread.is_busy.replace(true) };
         let known = process.pid.load(Relaxed);
-        if known == 0 || thread.ids.get().0 != known {
-            thread.ids.set(system::ids());
-            writer.send_hello(known)?;
+        if known == 0 {
+            thread.ids.set((system::process_id(), system::thread_id()));
+            writer.send_hello()?;
+        } else if thread.ids.get().0 != known {
+            // This is a new thread, or a child of `vfork`, whose use of its parent's memory is the parent's.
+            thread.ids.set((known, system::thread_id()));
         }
         Some(writer)
     }
 
-    fn send_hello(&self, known: u32) -> Option<()> {
+    fn send_hello(&self) -> Option<()> {
         let (pid, _) = ThreadLocal::current().ids.get();
-        if known != 0 {
-            // A child of `vfork` borrows its parent's memory, and what it does there is the parent's.
-            ThreadLocal::current().ids.update(|(_, tid)| (known, tid));
-            return Some(());
-        }
         // Siblings would otherwise draw the same numbers.
         ThreadLocal::current()
             .random

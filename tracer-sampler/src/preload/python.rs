@@ -1,7 +1,6 @@
 //! Reads the calling thread's own Python frames, which cannot change while it is in this library.
 
-use core::arch::global_asm;
-use core::ffi::{CStr, c_char, c_int};
+use core::ffi::{CStr, c_int};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicU16, AtomicU32, AtomicUsize};
 
@@ -13,7 +12,7 @@ use tracer_common::ring::{PYTHON_LAYOUTS, RingHeader};
 use super::stack::mix;
 use super::system::{self, PAGE};
 use super::thread::ThreadLocal;
-use super::{arch, next, state};
+use super::{arch, next, state, weak};
 
 const LAYOUT_WORDS: usize = size_of::<PythonLayout>() / 2;
 
@@ -25,25 +24,10 @@ static LAYOUT: [AtomicU16; LAYOUT_WORDS] = [const { AtomicU16::new(0) }; LAYOUT_
 static IS_INITIALIZED: AtomicUsize = AtomicUsize::new(0);
 static THREAD_STATE: AtomicUsize = AtomicUsize::new(0);
 
-// The loader sets this word to `Py_GetVersion`, or to null. A `dlsym` that fails would slow every other program's start.
-global_asm!(
-    ".pushsection .data",
-    ".weak Py_GetVersion",
-    ".globl leakline_py_version",
-    ".hidden leakline_py_version",
-    ".balign 8",
-    "leakline_py_version: .quad Py_GetVersion",
-    ".popsection",
-);
-
-unsafe extern "C" {
-    static leakline_py_version: Option<extern "C" fn() -> *const c_char>;
-}
-
 /// Recognises an interpreter that was loaded with the program.
 pub(super) fn prepare(header: &RingHeader) -> Option<()> {
     // SAFETY: `Py_GetVersion` has this signature, needs no initialised interpreter, and gives a string.
-    let version = unsafe { CStr::from_ptr(leakline_py_version?()) };
+    let version = unsafe { CStr::from_ptr(weak::PY_GET_VERSION?()) };
     let digits =
         version.to_bytes().strip_prefix(b"3.")?.iter().take(2).take_while(|byte| byte.is_ascii_digit());
     let minor = Some(digits.fold(0, |sum, digit| 10 * sum + usize::from(digit - b'0')))

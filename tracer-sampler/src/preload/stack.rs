@@ -10,6 +10,7 @@ use super::arch;
 use super::system::{self, PAGE};
 use super::thread::ThreadLocal;
 
+const AT_PAGESZ: c_ulong = 6;
 /// An entry of the auxiliary vector that points just above the main thread's frames.
 const AT_RANDOM: c_ulong = 25;
 /// Further from a known top than this, the stack is a coroutine's or a signal handler's.
@@ -22,6 +23,7 @@ unsafe extern "C" {
 }
 
 pub(super) fn prepare() {
+    system::prepare(getauxval(AT_PAGESZ) as usize);
     MAIN_TOP.store(getauxval(AT_RANDOM) as usize, Relaxed);
 }
 

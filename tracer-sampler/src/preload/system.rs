@@ -1,12 +1,14 @@
 //! Makes raw system calls, which leave `errno` alone and bypass other libraries' hooks.
 
 use core::ffi::CStr;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
 
 use tracer_common::arch::STAT_RDEV;
 use tracer_common::arch::syscall::*;
 use tracer_common::ring::GUARD_BYTES;
 
-use super::arch;
+use super::{arch, weak};
 
 pub(super) const PAGE: usize = tracer_common::event::PAGE;
 
@@ -18,11 +20,15 @@ const MAP_SHARED: usize = 1;
 const MAP_ANON_NORESERVE: usize = 0x4022;
 const MADV_NOHUGEPAGE: usize = 15;
 const MADV_WIPEONFORK: usize = 18;
+const MADV_POPULATE_READ: usize = 22;
 const PR_SET_PTRACER: usize = 0x5961_6d61;
 const TMPFS_MAGIC: usize = 0x0102_1994;
 /// The device 1:5, as `stat` encodes it.
 const DEV_ZERO: usize = 1 << 8 | 5;
 const EFAULT: usize = -14isize as usize;
+
+/// The size of a page, or 0 if the kernel lacks [`MADV_POPULATE_READ`].
+static POPULATED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// # Safety
 /// The arguments must suit the call.
@@ -40,10 +46,22 @@ unsafe fn call<const N: usize>(number: u64, given: [usize; N]) -> Option<usize> 
     Some(unsafe { raw(number, given) }).filter(|&result| result < -4095isize as usize)
 }
 
-/// Returns the process's id and the thread's.
-pub(super) fn ids() -> (u32, u32) {
-    // SAFETY: neither call takes arguments.
-    unsafe { (raw(GETPID, []) as u32, raw(GETTID, []) as u32) }
+pub(super) fn process_id() -> u32 {
+    // SAFETY: the call takes no arguments.
+    unsafe { raw(GETPID, []) as u32 }
+}
+
+/// Takes the id from libc where it can, since a seccomp filter that the sampler has not seen may forbid `gettid`.
+pub(super) fn thread_id() -> u32 {
+    let mut clock = 0;
+    // SAFETY: the thread is the calling one, and `gettid` takes no arguments.
+    unsafe {
+        match weak::THREAD_CLOCK.map(|get| get(arch::thread(), &mut clock)) {
+            // The id of a thread's clock holds the complement of the thread's own, above three bits.
+            Some(0) => !(clock >> 3) as u32,
+            _ => raw(GETTID, []) as u32,
+        }
+    }
 }
 
 pub(super) fn yield_cpu() {
@@ -51,10 +69,23 @@ pub(super) fn yield_cpu() {
     unsafe { raw(SCHED_YIELD, []) };
 }
 
-/// Whether reading at `address` is safe. `sigprocmask` reads its mask before it rejects a bad `how`.
+/// Finds out whether [`is_readable`] can use `madvise`, as it can since Linux 5.14.
+pub(super) fn prepare(page_bytes: usize) {
+    // SAFETY: advice for no bytes changes nothing.
+    let is_known = unsafe { call(MADVISE, [0, 0, MADV_POPULATE_READ]) }.is_some();
+    POPULATED_BYTES.store(if is_known { page_bytes } else { 0 }, Relaxed);
+}
+
+/// Whether reading at `address` is safe. It prefers `madvise`, which a seccomp filter must allow for malloc's sake.
+/// Otherwise it uses `sigprocmask`, which reads its mask before it rejects a bad `how`.
 pub(super) fn is_readable(address: usize) -> bool {
-    // SAFETY: with an invalid `how` the call changes nothing.
-    address != 0 && unsafe { raw(SIGPROCMASK, [usize::MAX, address, 0, 8]) } != EFAULT
+    // SAFETY: the advice does what a read would, and with an invalid `how` the other call changes nothing.
+    unsafe {
+        match POPULATED_BYTES.load(Relaxed) {
+            0 => address != 0 && raw(SIGPROCMASK, [usize::MAX, address, 0, 8]) != EFAULT,
+            page => call(MADVISE, [address & !(page - 1), page, MADV_POPULATE_READ]).is_some(),
+        }
+    }
 }
 
 /// Lets a process that is no ancestor read this one's memory, where Yama would forbid it.

@@ -198,3 +198,15 @@ fn attach_without_capabilities_gives_roles_causes_and_a_forecast_but_no_site() {
     assert_eq!(report["findings"][0]["roles"], json!(["worker 0", "worker 1"]));
     assert!(report["findings"][0]["site"].is_null() && report["forecast"]["epochs"].as_f64() > Some(1.0));
 }
+
+/// A copy of the sampler that asks for a `dlsym` of another name stands in for a glibc before 2.34, which has none.
+#[test]
+fn a_program_without_dlsym_is_sampled_too() {
+    let dir = TestDir::new();
+    dir.build("trainer.c", "");
+    let script = r#"copy=$PWD/${LD_PRELOAD##*/}; LC_ALL=C sed s/dlsym/dlxym/g $LD_PRELOAD > $copy
+        ! cmp -s $LD_PRELOAD $copy && LD_PRELOAD=$copy exec ./trainer leak write 8"#;
+    let run = dir.under_run(EPOCH_LINE, dir.command("sh", "-c").arg(script));
+    assert!(dir.finish(&mut dir.unprivileged(&run)).succeeded().stdout.contains("epoch 8\n"));
+    dir.report().site(0, "trainer.c", "row");
+}

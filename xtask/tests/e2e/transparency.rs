@@ -137,7 +137,7 @@ fn a_scripts_name_cannot_give_a_command_to_a_ci_system() {
 fn a_job_that_confines_itself_with_seccomp_is_not_killed() {
     let dir = TestDir::new();
     dir.build("sandboxed.c", "");
-    for way in ["strict", "prctl", "syscall", "exec"] {
+    for way in ["strict", "prctl", "syscall", "exec", "unseen"] {
         let mut job = dir.command("./sandboxed", way);
         assert_eq!(dir.finish(&mut job).succeeded().stdout, "finished\n");
         for mut run in [dir.under_run("", &job), dir.unprivileged(&dir.under_run("", &job))] {
