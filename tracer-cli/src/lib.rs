@@ -39,7 +39,7 @@ fn dispatch(Args { command, mut daemon }: Args) -> anyhow::Result<u8> {
         Command::Completions { shell } => commands::manual::completions(shell),
         Command::Man { folder } => commands::manual::pages(&folder),
         Command::Launch { gate, inherited, command } => Ok(commands::run::launch(&gate, inherited, &command)),
-        Command::MonitorSignals { .. } => launch::signals::monitor(),
+        Command::MonitorSignals { job, .. } => launch::monitor::run(job),
         Command::DemoTrainer => Ok(commands::demo_trainer::train()),
         Command::Served(command) => {
             daemon::add_hosts(&mut daemon)?;

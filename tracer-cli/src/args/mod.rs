@@ -78,6 +78,7 @@ pub(crate) enum Command {
     /// Tells `run` which signals have reached the job. The command is there only for `pkill -f` to match.
     #[command(hide = true)]
     MonitorSignals {
+        job: u32,
         #[arg(last = true)]
         command: Vec<OsString>,
     },

@@ -10,12 +10,13 @@ use tracer_analysis::report::Report;
 use tracer_analysis::timeline::Timeline;
 use tracer_model::Ending;
 
-use super::run::{self, JobEnd, RunSpec};
+use super::run::{self, RunSpec};
 use crate::args::{CheckArgs, DaemonArgs, GateArgs};
 use crate::daemon::{Daemon, Sudo};
 use crate::files::output::OutputFile;
 use crate::files::replay::replay;
 use crate::files::{input, settings};
+use crate::launch::signals::Forwarder;
 use crate::launch::sudo;
 use crate::session::live::{self, Session};
 use crate::terminal::{FAILED, OutStream};
@@ -38,8 +39,8 @@ pub(crate) async fn check(daemons: &DaemonArgs, mut args: CheckArgs) -> Result<u
     settings::apply(&mut args)?;
     clear_artifacts(&args);
     let policy = policy(&args.gate)?;
-    let (mut timeline, failure, artifacts, end) = match &recording {
-        Some(path) => (replay(path, |_, _| {})?, None, artifacts(&args)?, JobEnd::default()),
+    let (mut timeline, failure, artifacts, signals) = match &recording {
+        Some(path) => (replay(path, |_, _| {})?, None, artifacts(&args)?, Forwarder::default()),
         None => trace(daemons, &args).await?,
     };
     let report = after_warm_up(&mut timeline, &args.gate);
@@ -61,7 +62,7 @@ pub(crate) async fn check(daemons: &DaemonArgs, mut args: CheckArgs) -> Result<u
         file.and_then(|file| file.write_all(view(&checked).as_bytes()))
             .map_err(|error| anyhow!("cannot write {}: {error}. Free some space", output.path.display()))?;
     }
-    end.repeat_interrupt();
+    signals.repeat_interrupt();
     Ok(match gate.outcome {
         GateOutcome::Passed => 0,
         GateOutcome::Failed => 1,
@@ -146,11 +147,11 @@ fn artifacts(args: &CheckArgs) -> Result<Vec<Artifact>> {
 }
 
 /// Runs the command. Returns its trace, any failure that overrides the gate's verdict, the result files,
-/// and how the command ended.
+/// and what catches signals.
 async fn trace(
     daemons: &DaemonArgs,
     args: &CheckArgs,
-) -> Result<(Timeline, Option<(GateOutcome, String)>, Vec<Artifact>, JobEnd)> {
+) -> Result<(Timeline, Option<(GateOutcome, String)>, Vec<Artifact>, Forwarder)> {
     let mut daemon = Daemon::get(daemons, Sudo::NoPrompt).await?;
     let invoker = sudo::invoker().filter(|_| !args.as_root);
     let environment = invoker.as_ref().map_or_else(|| std::env::vars_os().collect(), sudo::environment);
@@ -170,15 +171,13 @@ async fn trace(
         is_recorded = session.is_recorded();
         timeline = session.close().await;
     };
-    let end = run::run_traced(&job, daemons, async { Ok(daemon) }, keep_timeline).await?;
+    let (status, signals) = run::run_traced(&job, daemons, async { Ok(daemon) }, keep_timeline).await?;
     let error = |reason: &str| Some((GateOutcome::Error, reason.into()));
-    let failure = match end.status {
-        status @ 1.. => {
-            Some((GateOutcome::CommandFailed, format!("The command ended with status {status}.")))
-        }
+    let failure = match status {
+        1.. => Some((GateOutcome::CommandFailed, format!("The command ended with status {status}."))),
         0 if !timeline.has_started() => error("The command could not be traced. Try `leakline doctor`."),
         0 if !is_recorded => error("The recording could not be written. Free some space."),
         0 => None,
     };
-    Ok((timeline, failure, artifacts, end))
+    Ok((timeline, failure, artifacts, signals))
 }

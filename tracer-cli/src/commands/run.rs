@@ -4,7 +4,6 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, Read};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -15,9 +14,9 @@ use tokio::process::Command;
 use crate::args::{DaemonArgs, RunArgs, TraceArgs};
 use crate::daemon::{Daemon, Sudo, unique_address};
 use crate::files::output::OutputFile;
-use crate::launch::inherited::{self, Inherited};
+use crate::launch::inherited::Inherited;
 use crate::launch::sampler::Sampler;
-use crate::launch::signals::{self, Monitor};
+use crate::launch::signals::Forwarder;
 use crate::launch::sudo::Environment;
 use crate::line_start::{self, Sharing};
 use crate::node::Node;
@@ -38,23 +37,6 @@ pub(super) struct RunSpec<'a> {
     pub(super) trace: &'a TraceArgs,
 }
 
-#[derive(Clone, Copy, Default)]
-pub(super) struct JobEnd {
-    /// The status as a shell would give it.
-    pub(super) status: u8,
-    /// Whether the job died of a SIGINT that leakline received too.
-    is_interrupted: bool,
-}
-
-impl JobEnd {
-    /// After Ctrl-C, a shell ends its loop or script only if the command has died of the signal. So leakline does.
-    pub(super) fn repeat_interrupt(self) {
-        if self.is_interrupted {
-            inherited::die_of_interrupt();
-        }
-    }
-}
-
 pub(crate) async fn run(daemon: &DaemonArgs, args: &RunArgs) -> Result<u8> {
     let environment = std::env::vars_os().collect();
     let job =
@@ -64,18 +46,18 @@ pub(crate) async fn run(daemon: &DaemonArgs, args: &RunArgs) -> Result<u8> {
             log(format_args!("{error:#}"));
         }
     };
-    let end = run_traced(&job, daemon, Daemon::get(daemon, Sudo::NoPrompt), report).await?;
-    end.repeat_interrupt();
-    Ok(end.status)
+    let (status, signals) = run_traced(&job, daemon, Daemon::get(daemon, Sudo::NoPrompt), report).await?;
+    signals.repeat_interrupt();
+    Ok(status)
 }
 
-/// Runs a job to its end. If it was traced, `conclude` gets the session.
+/// Runs a job and returns its exit status as a shell would. If it was traced, `conclude` gets the session.
 pub(super) async fn run_traced(
     args: &RunSpec<'_>,
     daemons: &DaemonArgs,
     daemon: impl Future<Output = Result<Daemon>>,
     conclude: impl AsyncFnOnce(Session),
-) -> Result<JobEnd> {
+) -> Result<(u8, Forwarder)> {
     // The child waits on this socket while it gets its probes. Closing the socket, or dying, lets it go.
     let address = unique_address("leakline/gate/");
     let gate = UnixListener::bind_addr(&address.socket()?)?;
@@ -97,10 +79,12 @@ pub(super) async fn run_traced(
     let sampler =
         if args.no_sampler { None } else { Sampler::prepare(&args.environment).inspect_err(warn).ok() };
     command.envs(sampler.iter().flat_map(|sampler| sampler.environment(&args.environment)));
-    let monitor = Monitor::start(args.command).context("cannot start a process")?;
     let mut child = command.spawn().context("cannot start the command")?;
     let pid = child.id().unwrap_or(0);
-    let was_interrupted = signals::forward(pid, monitor).context("cannot catch signals")?;
+    let warn = |error: &io::Error| {
+        log(format_args!("cannot pass signals on: {error}. Send them to the command itself."))
+    };
+    let signals = Forwarder::start(pid, args.command).inspect_err(warn).unwrap_or_default();
     watchdog::start(pid, &args.trace.alarm);
 
     let trace = async {
@@ -111,28 +95,38 @@ pub(super) async fn run_traced(
         drop(gate);
         session.ok()
     };
-    let mut job = std::pin::pin!(async {
+    let job = async {
         let status = child.wait().await?;
+        signals.job_ended(status.signal());
         line_start::set(Sharing::EndedJob);
-        let is_interrupted = status.signal() == Some(libc::SIGINT) && was_interrupted.load(Ordering::Relaxed);
         let code = status.code().or(status.signal().map(|signal| 128 + signal));
-        anyhow::Ok(JobEnd { status: code.map_or(FAILED, |code| code as u8), is_interrupted })
-    });
+        Ok(code.map_or(FAILED, |code| code as u8))
+    };
+    Ok((follow(trace, job, conclude).await?, signals))
+}
+
+/// Follows the trace for as long as the job runs, and returns the job's status.
+async fn follow(
+    trace: impl Future<Output = Option<Session>>,
+    job: impl Future<Output = Result<u8>>,
+    conclude: impl AsyncFnOnce(Session),
+) -> Result<u8> {
+    let mut job = std::pin::pin!(job);
     let session = tokio::select! {
         session = trace => session,
-        end = &mut job => return end,
+        status = &mut job => return status,
     };
     let Some(mut session) = session else { return job.await };
-    let early_end = tokio::select! {
+    let early_status = tokio::select! {
         () = session.follow() => None,
-        end = &mut job => Some(end),
+        status = &mut job => Some(status),
     };
-    if early_end.is_some() {
+    if early_status.is_some() {
         let _ = tokio::time::timeout(DRAIN_TIMEOUT, session.follow()).await;
     }
     conclude(session).await;
-    match early_end {
-        Some(end) => end,
+    match early_status {
+        Some(status) => status,
         None => job.await,
     }
 }

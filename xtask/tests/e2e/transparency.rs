@@ -86,6 +86,32 @@ fn each_signal_reaches_the_job_once_however_it_is_sent() {
 }
 
 #[test]
+fn a_signal_reaches_the_job_when_leakline_is_found_by_its_program_or_continued_alone() {
+    let dir = TestDir::new();
+    let mut run =
+        dir.start_ready(&mut dir.under_run("", &dir.command(dir.build("observer.c", ""), "signals")));
+    let family = tracer_host::process::ProcessTree::read(&[]).descendants(run.pid(), |_| false);
+    let is_leakline =
+        |pid: &u32| fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|it| it.ends_with("leakline"));
+    let found = family.into_iter().chain([run.pid()]).filter(is_leakline).map(|pid| pid.to_string());
+    kill(&dir, Signal::USR1.as_raw(), &Vec::from_iter(found).join(" "));
+    run.await_text("10\n");
+    kill(&dir, Signal::STOP.as_raw(), &format!("-{}", run.pid()));
+    run.signal(Signal::CONT);
+    run.await_text("18\n");
+}
+
+#[test]
+fn a_job_under_a_filter_from_its_start_is_sampled() {
+    let dir = TestDir::new();
+    let run = dir.under_run(EPOCH_LINE, &dir.command(dir.build("trainer.c", ""), "leak write 7"));
+    let mut confined = dir.command(dir.build("sandboxed.c", ""), "container");
+    confined.arg(run.get_program()).args(run.get_args());
+    dir.finish(&mut dir.unprivileged(&confined)).succeeded();
+    dir.report().verdict("leak").site(0, "trainer.c", "row");
+}
+
+#[test]
 fn ctrl_c_ends_a_shell_loop_after_the_report() {
     for verb in ["run", "check"] {
         let dir = TestDir::new();
