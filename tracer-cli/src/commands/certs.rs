@@ -36,8 +36,13 @@ pub(crate) fn certs(args: &CertsArgs) -> Result<u8> {
     );
     let list = if is_new { String::new() } else { input::read_text(&daemon.join(USERS), "certs")? };
     let mut list = UserList(list.lines().map(str::to_owned).collect());
+    // Access that was given for a time is not brought back unless the user is named.
+    let current = list.users(|entry| !entry.has_expired());
+    let lapsed = Vec::from_iter(
+        list.users(|entry| !current.contains(&entry.user) && args.renew && args.users.is_empty()),
+    );
     let users = match &args.users[..] {
-        [] if args.renew => list.users().into_iter().collect(),
+        [] if args.renew => current.into_iter().collect(),
         [] if is_new || args.names.is_empty() => vec![current_user()],
         users => users.to_vec(),
     };
@@ -53,7 +58,7 @@ pub(crate) fn certs(args: &CertsArgs) -> Result<u8> {
             "{user} has credentials already. Add another with --user, or replace these with --force"
         );
         ensure!(
-            !args.renew || list.users().contains(user),
+            !args.renew || list.users(|_| true).contains(user),
             "{user} has no credentials to renew. Leave out --renew"
         );
     }
@@ -75,12 +80,13 @@ pub(crate) fn certs(args: &CertsArgs) -> Result<u8> {
             expires: Some(expires),
         };
         // What has been revoked, by the removal of its line, stays revoked.
-        if !args.renew || old.iter().any(UserEntry::is_certificate) {
+        if !args.renew || old.iter().any(|(entry, _)| entry.is_certificate()) {
             list.add(entry(Credential::Certificate(authority.issue(&folder, user, Vec::new())?.der())));
             save(&folder, SERVER_NAME, &format!("{DAEMON}\n"))?;
         }
         if args.renew {
-            old.into_iter().filter_map(|entry| renewed(entry, expires)).for_each(|entry| list.add(entry));
+            let line = |(entry, comment): (_, String)| Some(format!("{}{comment}", renewed(entry, expires)?));
+            list.0.extend(old.into_iter().filter_map(line));
         } else {
             list.add(entry(Credential::Token(&new_token(&folder)?)));
         }
@@ -88,6 +94,11 @@ pub(crate) fn certs(args: &CertsArgs) -> Result<u8> {
         text +=
             &format!("    Copy it to ~/.config/leakline for {user}, who can then use --connect HOST:7457\n");
     }
+    text.extend(
+        lapsed.iter().map(|user| {
+            format!("The credentials of {user} have expired. To renew them, add --user {user}\n")
+        }),
+    );
     save(&daemon, USERS, &(list.0.join("\n") + "\n"))?;
     let advice = match is_new {
         true => {
@@ -112,7 +123,8 @@ fn new_token(folder: &Path) -> Result<String> {
 
 /// A token lasts longer. An old certificate stays until its own end, so that users can copy the new one at leisure.
 fn renewed(entry: UserEntry, expires: SystemTime) -> Option<UserEntry> {
-    let expires = Some(entry.expires.filter(|_| entry.is_certificate()).unwrap_or(expires));
+    let expires =
+        Some(entry.expires.filter(|&old| entry.is_certificate() || old > expires).unwrap_or(expires));
     Some(UserEntry { expires, ..entry }).filter(|entry| !(entry.is_certificate() && entry.has_expired()))
 }
 
@@ -124,13 +136,16 @@ impl UserList {
         UserEntry::parse(line).ok()?
     }
 
-    fn users(&self) -> BTreeSet<String> {
-        self.0.iter().filter_map(|line| Some(Self::entry(line)?.user)).collect()
+    fn users(&self, is_wanted: impl Fn(&UserEntry) -> bool) -> BTreeSet<String> {
+        self.0.iter().filter_map(|line| Some(Self::entry(line).filter(&is_wanted)?.user)).collect()
     }
 
-    fn take(&mut self, user: &str) -> Vec<UserEntry> {
+    /// Removes a user's entries, and returns each with the comment that followed it.
+    fn take(&mut self, user: &str) -> Vec<(UserEntry, String)> {
         let lines = self.0.extract_if(.., |line| Self::entry(line).is_some_and(|entry| entry.user == user));
-        lines.filter_map(|line| Self::entry(&line)).collect()
+        let comment =
+            |line: &str| line.split_once('#').map(|(_, text)| format!(" #{text}")).unwrap_or_default();
+        lines.filter_map(|line| Some((Self::entry(&line)?, comment(&line)))).collect()
     }
 
     fn add(&mut self, entry: UserEntry) {

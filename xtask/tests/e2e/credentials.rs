@@ -46,11 +46,14 @@ fn expired_credentials_are_refused_until_they_are_renewed_without_a_restart() {
 
     let list = dir.read("fleet/daemon/users");
     let without_nobody = Vec::from_iter(list.lines().filter(|line| line.starts_with("root"))).join("\r\n");
-    fs::write(dir.path("fleet/daemon/users"), format!("\u{feff}{without_nobody}")).unwrap();
-    certs(&dir, "fleet --renew --days 3");
+    fs::write(dir.path("fleet/daemon/users"), format!("\u{feff}{without_nobody} # for CI")).unwrap();
+    certs(&dir, "fleet --renew");
+    traces(&dir, &address, "token-only").assert_exit(2, &["your token has expired"]);
+    certs(&dir, "fleet --renew --user root --days 3");
     traces(&dir, &address, own).assert_exit(0, &["expires within 14 days"]);
     traces(&dir, &address, "token-only").succeeded();
-    assert!(!dir.read("fleet/daemon/users").contains("nobody"));
+    let list = dir.read("fleet/daemon/users");
+    assert!(!list.contains("nobody") && list.contains("Z # for CI\n"), "{list}");
 
     copy(&dir, own, "ca.pem server-name cert.pem key.pem", "not-yet-copied");
     certs(&dir, "fleet --renew");
