@@ -88,7 +88,12 @@ pub fn code_bytes(pid: Pid) -> Option<u64> {
 
 /// Returns the number of seccomp filters that confine this process, if there are any.
 pub fn seccomp_filters() -> Option<u64> {
-    StatFile::read("/proc/self/status").sum(&["Seccomp_filters:"]).filter(|&count| count > 0)
+    let status = StatFile::read("/proc/self/status");
+    // Before Linux 5.9 the file gives only the mode.
+    status
+        .sum(&["Seccomp_filters:"])
+        .or(status.sum(&["Seccomp:"]).map(|mode| mode.min(1)))
+        .filter(|&count| count > 0)
 }
 
 pub fn stat(pid: Pid) -> Option<Stat> {

@@ -10,7 +10,8 @@ use super::publish::EventWriter;
 use super::thread::ThreadLocal;
 use super::{arch, state, system};
 
-const FILTERS_FIELD: &[u8] = b"\nSeccomp_filters:\t";
+/// Two lines start like this: that of the mode, and then that of the number of filters.
+const FIELDS_START: &[u8] = b"\nSeccomp";
 const PR_SET_SECCOMP: u32 = 22;
 const SET_MODE_STRICT: u32 = 0;
 const SET_MODE_FILTER: u32 = 1;
@@ -20,21 +21,24 @@ unsafe extern "C" {
     safe fn __errno_location() -> *mut c_int;
 }
 
-/// Whether this program has inherited a filter that the job has installed. A filter that was there when the job
-/// began, as in a container, allows all that leakline itself needs.
-/// `at_start` is the number of those. This makes only calls that the loader has just made.
+/// Whether this program may have inherited a filter that the job has installed. A filter that was there when the job
+/// began, as in a container, allows all that leakline itself needs, and `at_start` is the number of those.
+///
+/// This makes only calls that the loader has just made.
 pub(super) fn has_new_filter(at_start: Option<&CStr>) -> bool {
-    let (mut matched, mut count) = (0, 0);
+    let (mut matched, mut mode_and_count, mut line) = (0, [0; 2], 0);
     // The file's list of groups has no limit, so it is searched as it is read.
-    system::read_bytes(c"/proc/self/status", |byte| {
-        match FILTERS_FIELD.get(matched) {
-            Some(&wanted) => matched = if byte == wanted { matched + 1 } else { usize::from(byte == b'\n') },
-            None if byte.is_ascii_digit() => count = add_digit(count, &byte),
-            None => return false,
+    let is_read = system::read_bytes(c"/proc/self/status", |byte| match (FIELDS_START.get(matched), byte) {
+        (None, b'\n') => (matched, line) = (1, line + 1),
+        (None, b'0'..=b'9') => {
+            mode_and_count.get_mut(line).into_iter().for_each(|it| *it = add_digit(*it, &byte))
         }
-        true
+        (None, _) => {}
+        (Some(&wanted), _) => matched = if byte == wanted { matched + 1 } else { usize::from(byte == b'\n') },
     });
-    count > at_start.map_or(0, |text| text.to_bytes().iter().fold(0, add_digit))
+    // Before Linux 5.9 the file gives only the mode.
+    let count = mode_and_count[1].max(mode_and_count[0].min(1));
+    is_read.is_none() || count > at_start.map_or(0, |text| text.to_bytes().iter().fold(0, add_digit))
 }
 
 fn add_digit(number: u32, digit: &u8) -> u32 {
@@ -51,26 +55,32 @@ fn confines(number: usize, [first, second, third, ..]: [usize; 6]) -> bool {
     }
 }
 
+/// Stops the sampler around `call`, and for good if that succeeds.
 #[cold]
-fn stop() {
-    if let Some(writer) = EventWriter::even_if_busy() {
-        writer.no_stacks(&writer.event(EventKind::Goodbye, Call::None, 0, 0), 0);
-    }
+fn stop_for(call: impl FnOnce() -> usize) -> usize {
+    let writer = EventWriter::even_if_busy();
+    let goodbye = writer.as_ref().map(|writer| writer.event(EventKind::Goodbye, Call::None, 0, 0));
+    // A child of `vfork` shares the sampler with its parent, which is not being confined.
+    let Some((writer, goodbye)) = writer.zip(goodbye).filter(|(_, it)| it.pid == system::process_id()) else {
+        return call();
+    };
     // A thread without a seed would read the processor's clock, which strict mode forbids.
     ThreadLocal::current().random.update(|random| random | 1);
-    state::disconnect();
+    let ring = state::disconnect();
+    let result = call();
+    match result as c_int {
+        -1 => state::connect_to(ring),
+        _ => drop(writer.no_stacks(&goodbye, 0)),
+    }
+    result
 }
 
 /// Calls the successor with `words`. An allocator may call this as it starts, when a search for the successor could
 /// deadlock, so until that is known the system call is made here.
 #[inline(always)]
-fn pass_on(next: &NextFn, words: [usize; 7], number: usize, arguments: [usize; 6]) -> usize {
-    if confines(number, arguments) {
-        stop();
-    }
-    let [a, b, c, d, e, f, g] = words;
+fn pass_on(next: &NextFn, [a, b, c, d, e, f, g]: [usize; 7], number: usize, arguments: [usize; 6]) -> usize {
     // SAFETY: the successor takes these words as its variable arguments, and the job vouches for them.
-    unsafe {
+    let call = move || unsafe {
         if let Some(address) = next.known() {
             return core::mem::transmute::<usize, extern "C" fn(usize, ...) -> usize>(address)(
                 a, b, c, d, e, f, g,
@@ -80,7 +90,8 @@ fn pass_on(next: &NextFn, words: [usize; 7], number: usize, arguments: [usize; 6
             error @ -4095..0 => (__errno_location().write(-error as c_int), usize::MAX).1,
             result => result as usize,
         }
-    }
+    };
+    if confines(number, arguments) { stop_for(call) } else { call() }
 }
 
 #[unsafe(no_mangle)]

@@ -1,12 +1,12 @@
 //! Connects to the ring when the library is loaded.
 
 use core::ffi::{CStr, c_char};
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use tracer_common::ring;
 
 use super::publish::EventWriter;
-use super::state::{PROCESS, ProcessLocal, RING, SAMPLE_LOG2S, has_no_probes, ring_at};
+use super::state::{PROCESS, ProcessLocal, connect_to, has_no_probes, ring_at};
 use super::thread::ThreadLocal;
 use super::{heap, next, python, seccomp, stack, syscall_hooks, system};
 
@@ -54,8 +54,7 @@ fn connect() -> Option<()> {
     PROCESS.store(system::reserve_wiped(size_of::<ProcessLocal>())?, Relaxed);
     python::prepare(ring.header);
     stack::prepare();
-    RING.store(start, Release);
-    SAMPLE_LOG2S.store((&raw const ring.header.sample_log2s).cast_mut(), Relaxed);
+    connect_to(start);
     if has_no_probes() {
         syscall_hooks::hook_stdio();
     }

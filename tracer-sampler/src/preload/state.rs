@@ -1,6 +1,6 @@
 //! Holds the ring, and what the sampler remembers about the process that it is in.
 
-use core::sync::atomic::Ordering::{Acquire, Relaxed};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 
 use tracer_common::ring::{self, Ring, RingHeader, option};
@@ -19,9 +19,9 @@ pub(super) struct ProcessLocal {
 
 static IDLE: [AtomicU8; CLASSES] = [const { AtomicU8::new(NEVER) }; CLASSES];
 
-pub(super) static SAMPLE_LOG2S: AtomicPtr<[AtomicU8; CLASSES]> = AtomicPtr::new((&raw const IDLE).cast_mut());
+static SAMPLE_LOG2S: AtomicPtr<[AtomicU8; CLASSES]> = AtomicPtr::new((&raw const IDLE).cast_mut());
 
-pub(super) static RING: AtomicUsize = AtomicUsize::new(0);
+static RING: AtomicUsize = AtomicUsize::new(0);
 
 pub(super) static PROCESS: AtomicUsize = AtomicUsize::new(0);
 
@@ -50,10 +50,21 @@ pub(super) fn state() -> Option<(Ring<'static>, &'static ProcessLocal)> {
     (ring.header.magic.load(Relaxed) == ring::MAGIC).then_some((ring, process))
 }
 
-/// Stops the sampler for good, in this process and in its later forks.
-pub(super) fn disconnect() {
-    SAMPLE_LOG2S.store((&raw const IDLE).cast_mut(), Relaxed);
-    RING.store(0, Relaxed);
+/// Starts to sample. `start` is the address of the ring, or 0 for none.
+pub(super) fn connect_to(start: usize) {
+    RING.store(start, Release);
+    let header = start as *mut RingHeader;
+    // SAFETY: this only computes the address of a field.
+    let rates =
+        if start == 0 { (&raw const IDLE).cast_mut() } else { unsafe { &raw mut (*header).sample_log2s } };
+    SAMPLE_LOG2S.store(rates, Relaxed);
+}
+
+/// Stops the sampler, in this process and in its later forks. Returns the address of the ring.
+pub(super) fn disconnect() -> usize {
+    let start = RING.load(Relaxed);
+    connect_to(0);
+    start
 }
 
 fn has_option(bit: u64) -> bool {

@@ -162,16 +162,19 @@ fn with_file<T>(path: &CStr, flags: usize, work: impl FnOnce(usize) -> Option<T>
     result
 }
 
-/// Gives `take` each byte of a file, for as long as it returns true.
-pub(super) fn read_bytes(path: &CStr, mut take: impl FnMut(u8) -> bool) {
-    with_file::<()>(path, O_RDONLY_CLOEXEC, |file| {
+/// Gives `take` each byte of a file in `/proc`, which fills the buffer unless it ends.
+pub(super) fn read_bytes(path: &CStr, mut take: impl FnMut(u8)) -> Option<()> {
+    with_file(path, O_RDONLY_CLOEXEC, |file| {
         let mut bytes = [0u8; 2048];
         loop {
             // SAFETY: the buffer has the length that is passed.
             let count = unsafe { call(READ, [file, bytes.as_mut_ptr() as usize, bytes.len()]) }?;
-            (count > 0 && bytes.iter().take(count).all(|&byte| take(byte))).then_some(())?;
+            bytes.iter().take(count).for_each(|&byte| take(byte));
+            if count < bytes.len() {
+                return Some(());
+            }
         }
-    });
+    })
 }
 
 /// Maps the memory file that a link in `/proc` leads to, if the file has this name. The check is needed
