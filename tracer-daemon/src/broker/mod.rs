@@ -126,7 +126,7 @@ impl Broker {
             }
             Request::OpenAs(user, path) => {
                 let root = granted(descriptor.filter(|_| rights.is_root()));
-                reply_with_file(channel, root.and_then(|root| user.open_inside(root.as_fd(), &path)))
+                reply_with_file(channel, root.and_then(|root| user.open_inside(root.as_fd(), path.as_ref())))
             }
             Request::OpenLog(log) => reply_with_file(channel, self.open_log(log)),
             Request::OpenSampler => reply_with_file(channel, granted(resources.sampler_ring.as_ref())),

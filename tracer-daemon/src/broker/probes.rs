@@ -82,6 +82,10 @@ impl Probes {
         let _ = with(&self.maps, |maps| (maps.flush_log)());
     }
 
+    pub(crate) fn is_unloading(&self) -> bool {
+        lock(&self.maps).is_none() && self.links.try_lock().is_err()
+    }
+
     /// Removes every probe, and waits for that.
     pub(crate) fn unload(&self) {
         // The probes take a moment to remove, and meanwhile nobody would read their events.

@@ -68,6 +68,15 @@ impl Channel {
         Ok((postcard::from_bytes(&bytes).map_err(io::Error::other)?, descriptors))
     }
 
+    pub(crate) fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
+    }
+
+    /// Makes every use of the channel fail, even one that is waiting.
+    pub(crate) fn close(&self) {
+        let _ = self.0.shutdown(std::net::Shutdown::Both);
+    }
+
     /// Sends a message, and waits for the answer.
     pub(crate) fn call<T: DeserializeOwned>(
         &self,

@@ -1,7 +1,7 @@
 //! Lists all that a worker can ask of the broker. Each request's comment says what the answer holds.
 
+use std::ffi::OsString;
 use std::io;
-use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use tracer_model::Pid;
@@ -19,7 +19,7 @@ pub(crate) enum Request {
     /// For each of these mappings, the bytes that its file occupies.
     StoredBytes(Pid, Vec<(u64, u64)>),
     /// The descriptor of a file, opened as this user inside the root directory that comes with the request.
-    OpenAs(User, PathBuf),
+    OpenAs(User, OsString),
     /// The log's descriptor, opened with the client's rights.
     OpenLog(Log),
     /// The descriptor of the sampler's ring.
@@ -64,8 +64,9 @@ pub(crate) enum ProcFile {
     Program,
     /// The regular file that is mapped at this range.
     Mapped(u64, u64),
-    /// This and the next two give a descriptor that locates the file, but cannot read it.
+    /// This and the rest give a descriptor that locates the file, but cannot read it.
     MappedPath(u64, u64),
+    ProgramPath,
     Root,
     WorkingDirectory,
 }

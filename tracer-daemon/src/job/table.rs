@@ -80,6 +80,9 @@ impl Job {
 
     /// Checks that a process may be read, and lets go of it if not, as after it has run a setuid program.
     pub(crate) fn admit(&mut self, pid: Pid) -> bool {
+        if !self.processes.contains_key(&pid) {
+            files::forget(pid);
+        }
         let is_allowed = files::may_read(pid);
         if !is_allowed {
             self.kernel.iter_mut().for_each(|kernel| kernel.controls.remove_process(pid));
@@ -123,6 +126,8 @@ impl Job {
     }
 
     pub(crate) fn forked(&mut self, parent: Pid, pid: Pid, now_ns: u64) {
+        // Another thread may have asked about an earlier process with this PID after it had ended.
+        files::forget(pid);
         let mut child = Process::new(pid, now_ns);
         child.forked_from = Some(parent);
         if let Some(parent) = self.processes.get_mut(&parent) {

@@ -105,7 +105,7 @@ impl Libraries {
             file => file.ok()?,
         };
         let identity = |file: &File| file.metadata().ok().map(|file| (file.dev(), file.ino()));
-        let is_program = identity(&file)? == identity(&files::open(pid, ProcFile::Program).ok()?)?;
+        let is_program = identity(&file)? == identity(&files::open(pid, ProcFile::ProgramPath).ok()?)?;
         let is_sampler = file_name(&path).starts_with(SAMPLER_PREFIX);
         let module = Module::new(file, path, is_program, view.clone())?;
         let heap = allocators::heap(&module);

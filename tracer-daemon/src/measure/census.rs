@@ -63,17 +63,20 @@ impl HeapState {
     }
 
     fn count(&mut self, target: &MeasureTarget, send: &impl Fn(MeasureEvent)) -> Option<SizeHistogram> {
-        let memory = &self.memory;
-        self.bins = self.bins.or_else(|| glibc::main_bins(memory, target.glibc_data?));
+        let (memory, refusals) = (&self.memory, self.memory.refusals());
+        self.bins =
+            self.bins.or_else(|| memory.unless_swapped(|| glibc::main_bins(memory, target.glibc_data?)));
         let arenas = glibc::arenas(memory, self.bins?)?;
         let (free, heaps) =
             (glibc::free_chunks(memory, &arenas)?, glibc::heaps(memory, &arenas, self.start?));
         let mut histogram = self.counter.count(memory, &heaps, &free, Instant::now() + COUNT_TIMEOUT)?;
         let chunks = target.address_map.chunks().filter(|&(class, _)| !is_huge(class));
         chunks.for_each(|(class, count)| *histogram.entry(class).or_default() += count);
-        self.holes = free.iter().map(|hole| (hole.end - hole.start).min(1 << 40) as i64).sum();
         let gone = target.claims.iter().filter(|check| chunks::is_freed(memory, &free, check));
-        send(MeasureEvent::Freed(target.pid, gone.copied().collect()));
+        // A page that has gone to swap meanwhile reads as nothing, which would look like a freed block.
+        let gone = Some(gone.copied().collect()).filter(|_| memory.refusals() == refusals)?;
+        self.holes = free.iter().map(|hole| (hole.end - hole.start).min(1 << 40) as i64).sum();
+        send(MeasureEvent::Freed(target.pid, gone));
         Some(histogram)
     }
 }
@@ -109,8 +112,7 @@ impl HeapCounter {
             let heap = heaps.entry(target.pid).or_insert(known.unwrap_or_else(|| HeapState::new(target)));
             let mut histogram = None;
             if is_due && heap.can_be_counted(target) {
-                let refusals = heap.memory.refusals();
-                histogram = heap.count(target, send).filter(|_| heap.memory.refusals() == refusals);
+                histogram = heap.count(target, send);
                 heap.tried = Instant::now();
                 heap.failures = if histogram.is_some() { 0 } else { heap.failures + 1 };
             }

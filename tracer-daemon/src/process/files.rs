@@ -23,6 +23,12 @@ fn named() -> MutexGuard<'static, BTreeSet<Pid>> {
     NAMED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Notes that a process is about to be named to the broker, and returns its PID.
+pub(crate) fn name(pid: Pid) -> Pid {
+    named().insert(pid);
+    pid
+}
+
 /// The name of a link to a mapped file, which works even if the file is deleted or in another namespace.
 fn mapped(start: u64, end: u64) -> String {
     format!("map_files/{start:x}-{end:x}")
@@ -38,12 +44,11 @@ pub(crate) fn open(pid: Pid, file: ProcFile) -> io::Result<File> {
     if is_gone(pid) {
         return Err(Errno::SRCH.into());
     } else if client::is_connected() {
-        named().insert(pid);
-        return client::open(Request::Open(pid, file), &[]);
+        return client::open(Request::Open(name(pid), file), &[]);
     }
-    let read = |name| File::open(proc_path(pid, name));
-    let find = |name: &str| {
-        io::Result::<OwnedFd>::Ok(rustix::fs::open(proc_path(pid, name), PATH_ONLY, Mode::empty())?)
+    let read = |file| File::open(proc_path(pid, file));
+    let find = |link: &str| {
+        io::Result::<OwnedFd>::Ok(rustix::fs::open(proc_path(pid, link), PATH_ONLY, Mode::empty())?)
     };
     match file {
         ProcFile::Memory => read("mem"),
@@ -53,6 +58,7 @@ pub(crate) fn open(pid: Pid, file: ProcFile) -> io::Result<File> {
         ProcFile::Program => open_regular(find("exe")?),
         ProcFile::Mapped(start, end) => open_regular(find(&mapped(start, end))?),
         ProcFile::MappedPath(start, end) => find(&mapped(start, end)).map(File::from),
+        ProcFile::ProgramPath => find("exe").map(File::from),
         ProcFile::Root => find("root").map(File::from),
         ProcFile::WorkingDirectory => find("cwd").map(File::from),
     }
@@ -61,7 +67,7 @@ pub(crate) fn open(pid: Pid, file: ProcFile) -> io::Result<File> {
 /// Returns the address at which a process's main heap starts. The kernel hides it from other users.
 pub(crate) fn heap_start(pid: Pid) -> Option<u64> {
     match client::is_connected() {
-        true => client::ask(Request::HeapStart(pid)).ok()?,
+        true => client::ask(Request::HeapStart(name(pid))).ok()?,
         false => stat(live_tid(pid))?.start_brk,
     }
 }
@@ -69,7 +75,7 @@ pub(crate) fn heap_start(pid: Pid) -> Option<u64> {
 /// Returns the bytes that the file of each mapping occupies. A job can have thousands, so they are asked for at once.
 pub(crate) fn stored_bytes(pid: Pid, ranges: Vec<(u64, u64)>) -> Vec<Result<u64, Failure>> {
     if client::is_connected() && !ranges.is_empty() {
-        return client::ask(Request::StoredBytes(pid, ranges)).unwrap_or_default();
+        return client::ask(Request::StoredBytes(name(pid), ranges)).unwrap_or_default();
     }
     let folder = proc_path(pid, "");
     let bytes = |(start, end)| Ok(std::fs::metadata(folder.clone() + &mapped(start, end))?.blocks() * 512);
@@ -81,8 +87,7 @@ pub(crate) fn may_read(pid: Pid) -> bool {
     if !client::is_connected() || is_gone(pid) {
         return true;
     }
-    named().insert(pid);
-    client::ask(Request::Admit(pid)).unwrap_or(false)
+    client::ask(Request::Admit(name(pid))).unwrap_or(false)
 }
 
 /// Tells the broker that a process has left the job. Until then, it refuses any other process with that PID.

@@ -1,5 +1,7 @@
 //! Reads and compares the privileges of processes.
 
+use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
 use tracer_host::process::{has_memory, live_tid, status};
@@ -14,9 +16,21 @@ pub(crate) struct Privileges {
     /// The real, effective and saved ids.
     uids: [u32; 3],
     gids: [u32; 3],
+    /// Those within a user namespace that its own user has made do not count, as that user has them anyway.
     capabilities: u64,
     /// Whether the kernel lets its owner read its memory. It does not after the process has changed its user.
     is_dumpable: bool,
+}
+
+/// Whether a user other than root has made the user namespace of a thread.
+fn owns_namespace(tid: Pid, uid: u32) -> bool {
+    let (Ok(namespace), mut owner) = (File::open(format!("/proc/{tid}/ns/user")), 0u32) else { return false };
+    // SAFETY: the request writes one `uid_t`.
+    unsafe {
+        libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_OWNER_UID, &mut owner) == 0
+            && owner == uid
+            && uid != 0
+    }
 }
 
 impl Privileges {
@@ -28,7 +42,11 @@ impl Privileges {
         (owner == status.euid || has_memory(tid)).then_some(Self {
             uids: [status.ruid, status.euid, status.suid],
             gids: [status.rgid, status.egid, status.sgid],
-            capabilities: status.capprm,
+            capabilities: if status.capprm != 0 && owns_namespace(tid, status.euid) {
+                0
+            } else {
+                status.capprm
+            },
             is_dumpable: owner == status.euid,
             user: User { uid: status.euid, gid: status.egid, groups: status.groups },
         })

@@ -49,6 +49,12 @@ impl RootProcess {
     /// Reads the start of the process's program, so only a worker may call this.
     pub(crate) fn check_program(&self) -> Result<(), RequestError> {
         let (pid, mut ident) = (self.pid, [0; 5]);
+        if process::stat(pid).is_none() && !self.has_ended() {
+            let message = format!(
+                "the hidepid option of /proc hides process {pid} from its own user. Start it with `leakline run`"
+            );
+            return Err(RequestError::Unsupported(message));
+        }
         let read = files::open(pid, ProcFile::Program).and_then(|mut program| program.read_exact(&mut ident));
         if read.is_ok() && ident[4] == object::elf::ELFCLASS32 {
             let message = format!("process {pid} is a 32-bit program. Only 64-bit programs can be traced");

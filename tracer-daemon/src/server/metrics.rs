@@ -24,7 +24,9 @@ use crate::spool::TimelineReader;
 
 /// A trace's samples are reused for this many times as long as they took to compute, to bound the CPU used.
 const BACKOFF: u32 = 50;
-const MAX_SCRAPES: usize = 16;
+/// Far more connections are taken than are answered at once, so that idle ones keep no scrape out.
+const MAX_CONNECTIONS: usize = 256;
+static RENDERING: Semaphore = Semaphore::const_new(4);
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(30);
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -102,7 +104,9 @@ async fn scrape(
         let user = identify(request.headers().get(header::AUTHORIZATION).map(|value| value.as_bytes()));
         let (registry, is_wanted) = (registry.clone(), request.uri().path() == "/metrics");
         async move {
-            let answer = tokio::task::spawn_blocking(move || respond(&registry, user, is_wanted)).await;
+            let turn = RENDERING.acquire().await;
+            let answer =
+                tokio::task::spawn_blocking(move || (respond(&registry, user, is_wanted), turn).0).await;
             let (status, body) =
                 answer.unwrap_or_else(|error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")));
             let kind = if status == StatusCode::OK { CONTENT_TYPE } else { "text/plain" };
@@ -117,7 +121,7 @@ async fn scrape(
 
 /// With `access`, the port has the same TLS and the same users as gRPC.
 pub(super) async fn serve(listener: TcpListener, registry: Arc<Registry>, access: Option<Arc<Access>>) {
-    let slots = Arc::new(Semaphore::new(MAX_SCRAPES));
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(slot) = slots.clone().acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;

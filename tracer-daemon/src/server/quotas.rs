@@ -32,8 +32,8 @@ pub(super) struct Usage {
     pub(super) owner: u32,
     pub(super) bytes: u64,
     pub(super) is_running: bool,
-    /// A recording that a client is reading takes up the disk even if it is deleted.
-    pub(super) is_watched: bool,
+    /// Whether a client is reading the recording, or has yet to learn that a quota has ended it.
+    pub(super) is_needed: bool,
 }
 
 /// What must happen to bring the recordings within the quotas.
@@ -101,7 +101,7 @@ impl Plan {
             && let Some(limit) =
                 [sum, sums.values().sum()].iter().zip(limits).position(|(&used, limit)| used > limit)
         {
-            let is_unused = |trace: &Usage| trace.owner == owner && !trace.is_running && !trace.is_watched;
+            let is_unused = |trace: &Usage| trace.owner == owner && !trace.is_running && !trace.is_needed;
             if let Some(oldest) = kept.iter().position(|(_, trace)| is_unused(trace)) {
                 let (index, trace) = kept.remove(oldest);
                 self.deleted.push(index);
@@ -128,7 +128,7 @@ mod tests {
     };
 
     fn ended(owner: u32, bytes: u64) -> Usage {
-        Usage { owner, bytes, is_running: false, is_watched: false }
+        Usage { owner, bytes, is_running: false, is_needed: false }
     }
 
     fn running(owner: u32, bytes: u64) -> Usage {
@@ -145,7 +145,7 @@ mod tests {
         assert_eq!(plan(&[ended(2, 10), ended(1, 30), ended(1, 30), running(1, 40)]), (vec![], vec![]));
         assert_eq!(plan(&[ended(2, 10), ended(1, 30), ended(1, 30), running(1, 41)]), (vec![1], vec![]));
         assert_eq!(plan(&[ended(2, 10), ended(1, 30), running(1, 500), running(2, 10)]), (vec![1], vec![1]));
-        assert_eq!(plan(&[Usage { is_watched: true, ..ended(1, 90) }, running(1, 20)]), (vec![], vec![1]));
+        assert_eq!(plan(&[Usage { is_needed: true, ..ended(1, 90) }, running(1, 20)]), (vec![], vec![1]));
     }
 
     #[test]

@@ -39,7 +39,7 @@ fn usage(traces: &[Arc<Trace>]) -> Vec<Usage> {
         owner: trace.owner,
         bytes: trace.bytes(),
         is_running: trace.is_running(),
-        is_watched: trace.watchers.load(Ordering::Relaxed) > 0,
+        is_needed: trace.watchers.load(Ordering::Relaxed) > 0 || trace.is_spared.load(Ordering::Relaxed),
     };
     traces.iter().map(usage).collect()
 }
@@ -85,7 +85,7 @@ impl Registry {
             Err(RequestError::Unsupported("the trace failed to start; see the daemon's log".into()))
         });
         if outcome.is_err() {
-            self.delete(&trace);
+            self.delete(trace.clone());
         }
         outcome.map(|()| trace)
     }
@@ -97,6 +97,10 @@ impl Registry {
         started: Started,
     ) -> Result<Arc<Trace>, RequestError> {
         let (mut traces, id, owner) = (self.traces(), new_id(), job.client.uid);
+        traces
+            .iter()
+            .filter(|it| it.owner == owner)
+            .for_each(|it| it.is_spared.store(false, Ordering::Relaxed));
         if let Some(reason) = self.quotas.refusal(&usage(&traces), owner) {
             return Err(RequestError::Busy(reason));
         }
@@ -118,9 +122,9 @@ impl Registry {
         Ok(trace)
     }
 
-    fn delete(&self, trace: &Trace) {
+    fn delete(&self, trace: Arc<Trace>) {
         self.traces().retain(|other| other.id != trace.id);
-        let _ = trace.recording.as_ref().map(std::fs::remove_file);
+        tokio::task::spawn_blocking(move || trace.recording.as_ref().map(std::fs::remove_file));
     }
 
     pub(super) async fn keep_enforcing_quotas(self: Arc<Self>) {
@@ -135,7 +139,7 @@ impl Registry {
         let traces = self.traces().clone();
         if traces.iter().any(|trace| trace.is_running()) {
             let plan = self.quotas.plan(&usage(&traces));
-            plan.deleted.iter().for_each(|&index| self.delete(&traces[index]));
+            plan.deleted.iter().for_each(|&index| self.delete(traces[index].clone()));
             for trace in traces.into_iter().filter(|trace| trace.is_running()) {
                 plan.full
                     .get(&trace.owner)

@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use leakline_proto::convert::encode;
 use leakline_proto::v1::StartTraceRequest;
@@ -22,6 +23,8 @@ use crate::limits::self_limits::TableSizes;
 use crate::trace::TraceSetup;
 use crate::worker::messages::{Order, Task};
 use crate::{kernel_support, spool};
+
+const UNLOAD_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// Is sent `Ok` once a trace's probes are in place, or the reason why they are not.
 pub(super) type Started = oneshot::Sender<Result<(), RequestError>>;
@@ -43,6 +46,13 @@ pub(super) struct Supervisor {
     pub(super) spool: Arc<spool::Writer>,
 }
 
+/// Removes the probes that a failed worker has left. One that is being placed on a hung file system holds that up.
+fn unload(probes: Arc<Probes>) {
+    let (done, finished) = std::sync::mpsc::channel::<()>();
+    let _ = std::thread::Builder::new().spawn(move || (probes.unload(), done).0);
+    let _ = finished.recv_timeout(UNLOAD_TIMEOUT);
+}
+
 impl Supervisor {
     /// Returns once the worker has ended, its probes are gone, and the spool is complete. `orders` is the trace's
     /// place for the channel to its worker, which stays locked until the worker takes orders.
@@ -61,9 +71,12 @@ impl Supervisor {
         started: &mut Option<Started>,
     ) -> Result<(), RequestError> {
         let (worker, channel, probes) = self.start()?;
+        let mut bytes = 0;
         let is_due = || {
             probes.iter().for_each(|probes| probes.flush_log());
-            self.trace.is_stopping() || !self.trace.is_running() || self.job.root.has_ended()
+            let has_written = std::mem::replace(&mut bytes, self.trace.bytes()) != bytes;
+            let is_busy = has_written || probes.as_ref().is_some_and(|probes| probes.is_unloading());
+            !is_busy && (self.trace.is_stopping() || !self.trace.is_running() || self.job.root.has_ended())
         };
         let (answer, reason) = worker.supervise(is_due, move || {
             let answer = channel.receive::<Result<(), RequestError>>().ok()?.0;
@@ -73,7 +86,7 @@ impl Supervisor {
             *orders = Some(channel);
             Some(answer)
         })?;
-        probes.iter().for_each(|probes| probes.unload());
+        probes.into_iter().for_each(unload);
         let message = failure_message(reason);
         answer.unwrap_or_else(|| Err(RequestError::Unsupported(message.clone())))?;
         if self.trace.is_running() {

@@ -28,6 +28,8 @@ pub(super) struct Trace {
     /// The channel to the worker, while that runs.
     pub(super) orders: Arc<tokio::sync::Mutex<Option<Channel>>>,
     is_stopping: AtomicBool,
+    /// Set when a quota ends the trace. Its recording then stays until its owner starts another trace.
+    pub(super) is_spared: AtomicBool,
     pub(super) watchers: AtomicUsize,
     pub(super) stop_when_unwatched: bool,
     /// The one process of the job whose marks are accepted; `None` if the user chose a clock.
@@ -55,6 +57,7 @@ impl Trace {
             writer: Weak::new(),
             orders: Arc::default(),
             is_stopping: AtomicBool::new(false),
+            is_spared: AtomicBool::new(false),
             watchers: AtomicUsize::new(0),
             stop_when_unwatched: false,
             marking_pid: None,
@@ -129,8 +132,12 @@ impl Trace {
             && !self.is_stopping.swap(true, Ordering::Relaxed)
         {
             let notice = NoticeCode::Overflow.with(format!("The trace ended early, because {reason}."));
-            let _ = writer.append(&encode(Update::Notice(notice)));
-            tokio::spawn(async move { self.stop().await });
+            self.is_spared.store(true, Ordering::Relaxed);
+            tokio::spawn(async move {
+                let _ =
+                    tokio::task::spawn_blocking(move || writer.append(&encode(Update::Notice(notice)))).await;
+                self.stop().await
+            });
         }
     }
 }

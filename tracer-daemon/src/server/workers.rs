@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use bytesize::ByteSize;
-use rustix::process::Signal;
+use rustix::process::{Signal, WaitOptions, waitpid};
 use serde::de::DeserializeOwned;
 use tracer_host::process::{PidFd, cpu_seconds};
 use tracer_model::Pid;
@@ -23,7 +23,7 @@ use crate::worker::messages::{Start, Task};
 
 /// A worker is checked this often. Its deadlines count checks, so that they pause while the daemon is suspended.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// A worker that should answer or end has this many checks to do so. Clients wait for 60 seconds.
+/// A worker that should answer or end has this many checks in a row to do so. Clients wait for 60 seconds.
 const PATIENCE: u32 = 50;
 /// A worker may use the CPU time of this many checks at once.
 const BURST_CHECKS: f64 = 30.0;
@@ -60,6 +60,7 @@ impl CheckedJob {
 pub(super) struct Worker {
     child: Child,
     handle: PidFd,
+    channel: Channel,
     limits: WorkerLimits,
 }
 
@@ -90,7 +91,7 @@ impl Worker {
             let child = command.stdin(far).stdout(Stdio::null()).spawn()?;
             drop(command);
             let handle = PidFd::open(child.id()).ok_or_else(std::io::Error::last_os_error)?;
-            let worker = Self { child, handle, limits };
+            let worker = Self { child, handle, channel: channel.try_clone()?, limits };
             channel.send(
                 &start,
                 &Vec::from_iter([broker.as_fd(), root.handle.as_fd()].into_iter().chain(ring)),
@@ -104,7 +105,7 @@ impl Worker {
     /// if it did. At each check, `is_due` says whether the worker should have finished.
     pub(super) fn supervise<T>(
         self,
-        is_due: impl Fn() -> bool + Send,
+        is_due: impl FnMut() -> bool + Send,
         talk: impl FnOnce() -> T,
     ) -> anyhow::Result<(T, Option<String>)> {
         std::thread::scope(|scope| {
@@ -114,13 +115,13 @@ impl Worker {
         })
     }
 
-    fn wait(mut self, is_due: impl Fn() -> bool) -> Option<String> {
+    fn wait(mut self, mut is_due: impl FnMut() -> bool) -> Option<String> {
         let cores = self.limits.max_worker_cpu;
         let (mut overdue, mut used, mut balance) = (0, 0.0, cores * BURST_CHECKS);
         while !self.handle.ends_within(CHECK_INTERVAL) {
             let total = cpu_seconds(self.child.id()).unwrap_or(used);
             balance = (balance + cores - (total - used)).min(cores * BURST_CHECKS);
-            (overdue, used) = (overdue + u32::from(is_due()), total);
+            (overdue, used) = (if is_due() { overdue + 1 } else { 0 }, total);
             if balance < 0.0 {
                 return Some(format!("used more than {cores} cores. Raise the daemon's --max-worker-cpu"));
             } else if overdue >= PATIENCE {
@@ -145,8 +146,12 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        // A worker that waits for a file system may not end even now, so nothing waits for it.
         if self.handle.signal(Signal::KILL).is_ok() {
-            let _ = self.child.wait();
+            let pid = rustix::process::Pid::from_child(&self.child);
+            let _ =
+                std::thread::Builder::new().spawn(move || waitpid(Some(pid), WaitOptions::empty()).map(drop));
+            self.channel.close();
         }
     }
 }

@@ -10,6 +10,7 @@ use tracer_model::Pid;
 
 use crate::ipc::client;
 use crate::ipc::requests::{Counts, ProbeGroup, ProbeRequest, ProcessChange, Rates, Request};
+use crate::process::files;
 
 pub(crate) struct Ring {
     pub(crate) events: RingBuf<MapData>,
@@ -84,7 +85,8 @@ impl Uprobes {
         file: BorrowedFd<'_>,
         points: Vec<(u64, u64)>,
     ) -> std::io::Result<()> {
-        client::call(&Request::Probes(ProbeRequest::Attach(pid, group, points)), &[file]).map(|((), _)| ())
+        client::call(&Request::Probes(ProbeRequest::Attach(files::name(pid), group, points)), &[file])
+            .map(|((), _)| ())
     }
 
     pub(crate) fn detach(&self, pid: Pid, groups: &[ProbeGroup]) {

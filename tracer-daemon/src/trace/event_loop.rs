@@ -33,6 +33,8 @@ pub(crate) struct EventLoop {
     polling: Option<Polling>,
     /// The sampler's current record. It is copied out of the ring, because the job could change it there.
     sampler_copy: Vec<u64>,
+    /// The processes whose rights are still to be checked in this round, one at each slow poll.
+    unchecked: Vec<Pid>,
     slow_polled_ns: u64,
     deadline_ns: Option<u64>,
 }
@@ -69,7 +71,15 @@ impl EventLoop {
         tracing::info!("started");
         let deadline_ns = config.duration.map(|duration| started_ns + duration.as_nanos() as u64);
         let (root, sampler_copy) = (config.root, Vec::new());
-        Ok(Self { pipeline, root, polling, sampler_copy, slow_polled_ns: started_ns, deadline_ns })
+        Ok(Self {
+            pipeline,
+            root,
+            polling,
+            sampler_copy,
+            unchecked: Vec::new(),
+            slow_polled_ns: started_ns,
+            deadline_ns,
+        })
     }
 
     /// Runs the trace to its end.
@@ -174,9 +184,20 @@ impl EventLoop {
         if is_slow_poll {
             let passed_ns = now_ns - std::mem::replace(&mut self.slow_polled_ns, now_ns);
             self.poll_processes(now_ns);
+            self.recheck_rights();
             self.pipeline.slow_poll(passed_ns as f64 / 1e9, now_ns);
         }
         self.pipeline.poll_clock(now_ns);
+    }
+
+    /// A process can gain privileges without an event. The broker refuses it at once, and this gives the notice.
+    fn recheck_rights(&mut self) {
+        if self.unchecked.is_empty() {
+            self.unchecked.extend(self.pipeline.tracker.job.processes.keys());
+        }
+        let job = &mut self.pipeline.tracker.job;
+        let denied = self.unchecked.pop().filter(|&pid| job.processes.contains_key(&pid) && !job.admit(pid));
+        denied.into_iter().for_each(|pid| self.pipeline.remove_process(pid));
     }
 
     /// Without kernel probes, finds the processes that have ended or started by reading `/proc`.
@@ -190,12 +211,6 @@ impl EventLoop {
         // The last events of the processes that have ended are in the ring by now.
         self.drain_sampler(now_ns());
         changes.ended.into_iter().for_each(|(pid, was_killed)| self.pipeline.exited(pid, was_killed, now));
-        // Nothing announces an `exec` here. The broker refuses a setuid program at once, and this says so.
-        for pid in if changes.is_scan_due { self.pipeline.tracker.job.by_age() } else { Vec::new() } {
-            if !self.pipeline.tracker.job.admit(pid) {
-                self.pipeline.remove_process(pid);
-            }
-        }
         let tracker = &mut self.pipeline.tracker;
         for pid in if changes.is_scan_due { tracker.job.descendants() } else { Vec::new() } {
             if !tracker.job.processes.contains_key(&pid) {

@@ -9,6 +9,13 @@ use rustix::thread::{CapabilitySet, CapabilitySets, capabilities};
 use crate::ipc::requests::User;
 use crate::limits::self_limits;
 
+/// Returns the group that the `gid` option of `/proc` exempts from `hidepid`.
+fn proc_group() -> Option<Gid> {
+    let mut mounts = procfs::process::Process::myself().ok()?.mountinfo().ok()?.into_iter();
+    let mut proc = mounts.rfind(|mount| mount.mount_point.as_os_str() == "/proc")?;
+    proc.super_options.remove("gid")??.parse().ok().map(Gid::from_raw)
+}
+
 /// Must be called while the process has one thread, since capabilities belong to a thread.
 pub(super) fn enter(user: &User, max_memory: u64) -> Result<()> {
     let _ = rustix::thread::set_name(c"leakline-worker");
@@ -22,6 +29,10 @@ pub(super) fn enter(user: &User, max_memory: u64) -> Result<()> {
     setrlimit(Resource::Data, Rlimit { current: data, maximum: data })
         .context("cannot limit a worker's memory")?;
 
+    // Where `/proc` hides processes, root without capabilities sees those of a job only as a member of this group.
+    if let Some(group) = proc_group().filter(|_| user.is_root()) {
+        let _ = setgroups(&[group]);
+    }
     // A daemon without capabilities cannot change its user, and has no rights to pass on.
     if user.uid != geteuid().as_raw() && !capabilities(None)?.permitted.is_empty() {
         let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));

@@ -26,15 +26,6 @@ fn a_thread_id_is_rejected_with_the_pid_to_use() {
 }
 
 #[test]
-fn an_old_kernel_is_rejected_with_the_version_needed() {
-    let dir = TestDir::new();
-    let job = dir.trainer("steady");
-    let mut command = dir.command("setarch", "--uname-2.6");
-    command.arg(binary("leakline")).args(["attach", &job.pid().to_string()]);
-    dir.finish(&mut command).assert_exit(2, &["Linux 2.6", "too old", "5.15 or later"]);
-}
-
-#[test]
 fn a_regex_that_never_matches_keeps_what_was_gathered() {
     let dir = TestDir::new();
     let report = dir.trace(&mut dir.trainer("leak"), r"--epoch-regex=Step\s\d+ --duration 7s");

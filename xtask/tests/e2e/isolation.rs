@@ -174,8 +174,9 @@ fn a_user_who_fills_their_quotas_takes_nothing_from_another() {
         job.resume();
         second.finish().succeeded();
         node.report(TROUBLEMAKER).notice("overflow", "--max-kept-per-user");
-        assert!(kept() <= 2);
+        wait_until("the first recording to go", || (kept() == 2).then_some(()));
     });
+    assert_eq!(kept(), 2);
 }
 
 #[test]
@@ -235,6 +236,25 @@ fn a_setuid_exec_ends_the_reading_of_memory() {
     tracer.interrupt().succeeded();
     let report = node.report(VICTIM);
     report.check(report["breakdown"]["live_heap"].as_i64().unwrap_or(0) == 0, "nothing of the heap");
+}
+
+#[test]
+fn a_job_in_its_users_own_namespace_is_traced_and_one_of_roots_under_hidepid_too() {
+    let node = Node::start("", "");
+    let mut job = node.job(VICTIM, "unshare --map-root-user ./trainer leak");
+    let tracer = node.attach(VICTIM, &job, "--epochs 5");
+    job.resume();
+    tracer.finish().succeeded();
+    node.report(VICTIM).verdict("leak").site(0, "trainer.c", "row");
+
+    // The working directory's name is not UTF-8, and the source's name is relative to it.
+    let script = format!(
+        r#"mount -o remount,hidepid=2,gid=4711 /proc; mkdir "$(printf 'caf\351')"; cd caf*
+        leakline run -f -o ../{RECORDING} --no-sampler -- /usr/bin/python3 -c "exec(compile(open('{}').read(), 'frames.py', 'exec'))" 7"#,
+        fixture("frames.py").display()
+    );
+    node.dir.finish(node.dir.client("unshare", "--pid --fork --mount-proc sh -ec").arg(script)).succeeded();
+    node.dir.report().verdict("leak").site(0, "frames.py", "held");
 }
 
 #[test]
