@@ -1,6 +1,7 @@
 # This DaemonSet runs leakline's daemon on each node. Before you apply it, create the daemon's credentials:
-# leakline certs fleet --user 1000:1000
+# leakline certs fleet --user 1000:1000 --user root
 # kubectl create secret generic leakline --from-file fleet/daemon
+# Prometheus needs the credentials in fleet/clients/root, as docs/remote.md shows.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -11,7 +12,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: leakline}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9457"}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9457", prometheus.io/scheme: https}
     spec:
       # The daemon traces processes in other pods, so it must see the node's PIDs.
       hostPID: true
