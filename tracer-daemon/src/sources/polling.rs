@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use tracer_host::limits::MemoryLimits;
-use tracer_host::process::RssCounters;
+use tracer_host::process::{PidFd, RssCounters};
 use tracer_model::{Notice, NoticeCode, Pid};
 
 use crate::epochs::log::LogFile;
@@ -18,6 +18,8 @@ pub(crate) struct Polling {
     /// The kernel's count of out-of-memory kills, and the time of a kill that no ended process accounts for yet.
     kills: (u64, Option<u64>),
     resident: FxHashMap<Pid, u64>,
+    /// These tell that a process has ended even if another has its PID by the next poll.
+    handles: FxHashMap<Pid, Option<PidFd>>,
     scanned_ns: u64,
     /// The root's stdout and stderr by descriptor, where they are files and no sampler reports the writes.
     pub(crate) output_files: Vec<(u32, LogFile)>,
@@ -40,7 +42,14 @@ impl Polling {
         output_files.dedup_by_key(|(_, log)| log.identity());
         let limits = MemoryLimits::of(root);
         let kills = (limits.oom_kills().unwrap_or(0), None);
-        Self { kills, limits, resident: FxHashMap::default(), scanned_ns: 0, output_files }
+        Self {
+            kills,
+            limits,
+            resident: FxHashMap::default(),
+            handles: FxHashMap::default(),
+            scanned_ns: 0,
+            output_files,
+        }
     }
 
     pub(crate) fn poll(
@@ -49,7 +58,13 @@ impl Polling {
         root: &RootProcess,
         now_ns: u64,
     ) -> Changes {
-        let counters = Vec::from_iter(pids.map(|pid| (pid, RssCounters::of(pid))));
+        let mut known = std::mem::take(&mut self.handles);
+        self.handles =
+            pids.map(|pid| (pid, known.remove(&pid).unwrap_or_else(|| PidFd::open(pid)))).collect();
+        let read = |(&pid, handle): (&Pid, &Option<PidFd>)| {
+            (pid, RssCounters::of(pid).filter(|_| handle.as_ref().is_none_or(|it| !it.has_ended())))
+        };
+        let counters = Vec::from_iter(self.handles.iter().map(read));
         if let Some(kills) = self.limits.oom_kills().filter(|&kills| kills > self.kills.0) {
             self.kills = (kills, Some(now_ns));
         }
@@ -63,7 +78,10 @@ impl Polling {
                 }
                 // A large process gives up its memory well before it has ended.
                 None if pid == root.pid && !root.has_ended() => {}
-                None => changes.ended.push((pid, self.was_oom_killed(pid, now_ns))),
+                None => {
+                    self.handles.remove(&pid);
+                    changes.ended.push((pid, self.was_oom_killed(pid, now_ns)))
+                }
             }
         }
         changes

@@ -198,20 +198,32 @@ fn two_traces_of_one_process_both_find_the_leak() {
     check_unharmed(&dir, job, modes);
 }
 
-/// The daemon is stopped while a process of the job ends and an unrelated, leaking process gets its PID.
 #[test]
 fn a_pid_that_is_reused_by_another_process_is_not_traced() {
+    reuse_a_pid("");
+}
+
+#[test]
+fn a_pid_that_is_reused_is_not_read_by_a_daemon_without_probes() {
+    reuse_a_pid("setpriv --bounding-set=-sys_admin");
+}
+
+/// The daemon is stopped while a process of the job ends and an unrelated, leaking process gets its PID.
+/// `wrapper` goes before the daemon's command.
+fn reuse_a_pid(wrapper: &str) {
     let dir = TestDir::new();
     program(&dir, "");
     let script = r#"
         await() { until grep -qs "$1" "$2"; do sleep 0.05; done; }
         feed() { echo; sleep 600; }
-        leaklined --listen unix:$PWD/socket 2> daemon.log & daemon=$!
+        $1 leaklined --listen unix:$PWD/socket 2> daemon.log & daemon=$!
         await listening daemon.log
         feed | sh -c 'sleep 600 & echo $! > child; exec 3<&0; ./digest steady <&3 & wait' > job.log & job=$!
         await . child
         leakline attach $job --connect unix:$PWD/socket -o trace.leakline 2> client.log & client=$!
         await 'recording to' client.log
+        await '#1 ' client.log
+        daemon="$daemon $(cat /proc/$daemon/task/*/children)"
         kill -STOP $daemon
         mkfifo input
         feed > input &
@@ -228,11 +240,14 @@ fn a_pid_that_is_reused_by_another_process_is_not_traced() {
         kill -TERM $client
         wait $client"#;
     let mut shell = dir.client("unshare", "--pid --mount-proc --kill-child bash -ec");
-    assert!(dir.finish(shell.arg(script)).succeeded().stdout.starts_with("0\n"));
+    assert!(dir.finish(shell.args([script, "bash", wrapper])).succeeded().stdout.starts_with("0\n"));
     let report = dir.report();
-    report
-        .flat()
-        .check(report["breakdown"]["growth"].as_i64() < Some(MIB / 4), "none of the stranger's growth");
+    let sizes =
+        Vec::from_iter(report.list("epochs").iter().map(|epoch| epoch["host_bytes"].as_i64().unwrap()));
+    report.check(sizes[sizes.len() - 1] < sizes[0] + 8 * MIB, "none of the stranger's growth");
+    if wrapper.is_empty() {
+        report.flat().check(report["breakdown"]["growth"].as_i64() < Some(MIB / 4), "no growth");
+    }
     same_as_untraced(&dir, "leak", &dir.read("stranger.log"));
 }
 

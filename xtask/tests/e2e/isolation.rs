@@ -84,7 +84,7 @@ fn open_files(pid: u32) -> Vec<String> {
 
 #[test]
 fn a_jobs_files_are_parsed_only_by_a_limited_process_of_its_user_without_capabilities() {
-    let node = Node::start("", "--max-worker-memory 3GiB");
+    let node = Node::start("", "");
     // Root traces the first job, and the second job is root's.
     let traces = [(TROUBLEMAKER, 0), (0, 0), (VICTIM, VICTIM)].map(|(owner, client)| {
         let mut job = node.job(owner, "./trainer leak");
@@ -104,7 +104,10 @@ fn a_jobs_files_are_parsed_only_by_a_limited_process_of_its_user_without_capabil
         assert!(maps_trainer(process.pid as u32));
         assert_eq!([status.ruid, status.euid, status.suid, status.rgid, status.egid], [*owner; 5]);
         assert_eq!((status.capprm, status.capeff, status.nonewprivs), (0, 0, Some(1)));
-        assert!(matches!(process.limits().unwrap().max_data_size.hard_limit, LimitValue::Value(0xc000_0000)));
+        assert!(matches!(
+            process.limits().unwrap().max_data_size.hard_limit,
+            LimitValue::Value(0x2_0000_0000)
+        ));
     }
     let peek = format!("cat /proc/{}/environ", node.daemon.workers()[2].as_raw_pid());
     node.dir.finish(&mut node.command(VICTIM, &peek)).assert_exit(1, &["Permission denied"]);
@@ -270,4 +273,32 @@ fn a_job_of_roots_gets_its_lines_from_files_that_only_another_user_may_read() {
     }
     let report = dir.trace(&mut dir.trainer("leak"), "--epochs 5");
     report.site(0, "trainer.c", "row").check(report["findings"][0]["site"]["source"].is_string(), "its text");
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn a_user_who_takes_all_the_traces_that_they_can_leaves_room_for_another() {
+        let node = Node::start("", "");
+        let job = node.job(TROUBLEMAKER, "./trainer steady");
+        let attach = || {
+            node.dir.finish(
+                &mut node.leakline(TROUBLEMAKER, &format!("attach {} --detach --burst 0s", job.pid())),
+            )
+        };
+        assert_eq!((0..100).take_while(|_| attach().code == 0).count(), 16);
+        node.spares_another_user(|| {});
+    }
+
+    #[test]
+    fn a_worker_that_its_user_has_stopped_does_not_keep_its_trace_from_ending() {
+        let node = Node::start("", "");
+        let job = node.job(TROUBLEMAKER, "./trainer steady");
+        let tracer = node.attach(TROUBLEMAKER, &job, "");
+        kill_process(node.daemon.workers()[0], Signal::STOP).unwrap();
+        node.spares_another_user(|| tracer.signal(Signal::INT));
+        tracer.finish().assert_exit(2, &["stopped answering"]);
+        assert!(!is_probed(job.pid()));
+    }
 }

@@ -85,6 +85,21 @@ fn each_signal_reaches_the_job_once_however_it_is_sent() {
     run.finish().succeeded();
 }
 
+/// A trainer that is told twice to stop skips its checkpoint.
+#[test]
+fn a_signal_to_the_group_is_not_repeated_by_a_leakline_that_is_slow_to_see_it() {
+    let dir = TestDir::new();
+    let mut run =
+        dir.start_ready(&mut dir.under_run("", &dir.command(dir.build("observer.c", ""), "signals")));
+    run.signal(Signal::STOP);
+    kill(&dir, Signal::USR1.as_raw(), &format!("-{}", run.pid()));
+    run.await_text("10\n");
+    run.signal(Signal::CONT);
+    run.signal(Signal::TERM);
+    run.await_text("15\n");
+    assert_eq!(run.stdout().matches("10\n").count(), 1);
+}
+
 #[test]
 fn a_signal_reaches_the_job_when_leakline_is_found_by_its_program_or_continued_alone() {
     let dir = TestDir::new();
