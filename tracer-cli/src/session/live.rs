@@ -188,11 +188,15 @@ impl Session {
     pub(crate) async fn step(&mut self) {
         let event = self.events.recv().await;
         match event.unwrap_or_else(|| FeedEvent::Lost("the daemon ended the stream early".into())) {
-            FeedEvent::Update(update) => match self.apply(*update) {
-                Ok(()) if self.timeline.ending().is_none() => self.oom_wait.refresh_kills(),
-                Ok(()) => {}
-                Err(error) => self.fail(format!("{error:#}")),
-            },
+            FeedEvent::Update(update) => {
+                // A notice may be the daemon's own, about a worker that can report no kill any more.
+                let is_notice = matches!(update.kind, Some(v1::update::Kind::Notice(_)));
+                match self.apply(*update) {
+                    Ok(()) if self.timeline.ending().is_none() && !is_notice => self.oom_wait.refresh_kills(),
+                    Ok(()) => {}
+                    Err(error) => self.fail(format!("{error:#}")),
+                }
+            }
             FeedEvent::Disconnected => {
                 self.live.warn(
                     "the connection broke. The trace goes on there, and nothing is lost if it comes back.",
@@ -215,7 +219,7 @@ impl Session {
         while !self.is_over() {
             self.step().await;
         }
-        let is_lost = self.failure.is_some();
+        let is_lost = self.failure.is_some() || self.timeline.ending() == Some(Ending::Failed);
         if (is_lost || self.timeline.ending() == Some(Ending::Yielded)) && !self.timeline.has_kills() {
             self.daemon.close().await;
             if let Some(pid) = self.oom_wait.wait(is_lost).await {

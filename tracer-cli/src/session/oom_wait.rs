@@ -39,7 +39,7 @@ impl OomWait {
     }
 
     /// Returns the job's PID if the job ends and the kernel has killed for memory meanwhile. If the daemon
-    /// `has_died`, one kill is the daemon's own; if there was no such kill, memory was not the cause.
+    /// or its worker `has_died`, one kill is that one's own; if there was no such kill, memory was not the cause.
     pub(crate) async fn wait(&mut self, has_died: bool) -> Option<Pid> {
         let (until, mut kills) = (*self.deadline.get_or_insert(Instant::now() + MAX_WAIT), 0);
         loop {

@@ -65,6 +65,9 @@ fn a_plain_sigkill_is_not_blamed_on_memory() {
 
 /// Returns the epoch in which a job given 200 MiB more is killed. If `traced`, leakline shares its cgroup.
 fn death_with_little_left(dir: &TestDir, traced: bool) -> f64 {
+    // If the job's cgroup were the first to read its code, it would evict and reread that for minutes before a kill.
+    let read = r#"cat "$0"/lib/python*/site-packages/torch/lib/lib{c10,torch_cpu,torch_python,gomp}*.so* > /dev/null"#;
+    dir.finish(dir.command("bash", "-c").arg(read).arg(cached("torch"))).succeeded();
     let cgroup = Cgroup::new(dir, 2000 * MIB);
     let mut job = dir.start_ready(&mut cgroup.wrap(dir, &dir.python("torch", "torch_job.py", "")));
     cgroup.limit(cgroup.anonymous_bytes() + 200 * MIB);
@@ -90,6 +93,24 @@ fn attaching_with_200_mib_left_gets_the_site_and_does_not_hasten_the_end() {
         .check(report.list("killed").len() == 1, "the kill");
     assert!(report.functions(0).iter().any(|name| name.contains("c10::alloc_cpu")));
     assert!(traced >= alone - 1.0, "epoch {traced}, against {alone}");
+}
+
+/// The worker is stopped, as if the job grew too fast for it to give way.
+#[test]
+fn a_kill_is_recorded_when_the_kernel_has_killed_the_worker_first() {
+    let dir = TestDir::new();
+    let cgroup = Cgroup::new(&dir, 200 * MIB);
+    let mut job = confined(&dir, &cgroup, "leak");
+    let (daemon, address) = dir.daemon("");
+    let mut tracer = dir.attach(&job, &format!("--connect {address}"));
+    job.resume();
+    tracer.await_text("#6 ");
+    let worker = daemon.workers()[0];
+    rustix::process::kill_process(worker, Signal::STOP).unwrap();
+    cgroup.add(worker);
+    tracer.finish().assert_exit(2, &["for lack of memory", "has killed pid"]);
+    let report = dir.report();
+    report.site(0, "pages.c", "leak").check(report["killed"][0]["pid"] == job.pid(), "the kill");
 }
 
 #[test]

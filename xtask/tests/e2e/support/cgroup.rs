@@ -44,6 +44,10 @@ impl Cgroup {
         stat.lines().find_map(|line| line.strip_prefix(key)).unwrap().parse().unwrap()
     }
 
+    pub fn add(&self, pid: rustix::process::Pid) {
+        fs::write(self.folder.join("cgroup.procs"), pid.as_raw_pid().to_string()).unwrap();
+    }
+
     /// Returns a command that runs `command` inside this cgroup.
     pub fn wrap(&self, dir: &TestDir, command: &Command) -> Command {
         let mut shell = dir.command("sh", "-c");
