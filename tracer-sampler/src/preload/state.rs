@@ -53,11 +53,8 @@ pub(super) fn state() -> Option<(Ring<'static>, &'static ProcessLocal)> {
 /// Starts to sample. `start` is the address of the ring, or 0 for none.
 pub(super) fn connect_to(start: usize) {
     RING.store(start, Release);
-    let header = start as *mut RingHeader;
-    // SAFETY: this only computes the address of a field.
-    let rates =
-        if start == 0 { (&raw const IDLE).cast_mut() } else { unsafe { &raw mut (*header).sample_log2s } };
-    SAMPLE_LOG2S.store(rates, Relaxed);
+    let in_ring = (start + core::mem::offset_of!(RingHeader, sample_log2s)) as *mut _;
+    SAMPLE_LOG2S.store(if start == 0 { (&raw const IDLE).cast_mut() } else { in_ring }, Relaxed);
 }
 
 /// Stops the sampler, in this process and in its later forks. Returns the address of the ring.
