@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use tracer_model::{Amount, Census, Delta, Pid, Pool, SizeClass, SizeHistogram, StackId, merge};
+use tracer_model::{Amount, Census, ClassCount, Delta, Pid, Pool, SizeClass, SizeHistogram, StackId, merge};
 
 /// A class's change is held back until it is this large, which keeps a recording small.
 const MIN_CHANGE: u64 = 32 << 10;
@@ -19,6 +19,17 @@ struct HeapEstimate {
     /// The level of each class that the deltas so far have reported.
     levels: SizeHistogram,
     published: BTreeMap<(StackId, SizeClass), Amount>,
+    /// The first and the latest count of CPython's arenas.
+    arenas: Option<[ClassCount; 2]>,
+}
+
+fn arena_delta(pid: Pid, from: ClassCount, to: ClassCount) -> Delta {
+    Delta::new(
+        pid,
+        StackId::UNKNOWN,
+        Pool::Arena,
+        Amount::new(to.bytes - from.bytes, to.blocks - from.blocks),
+    )
 }
 
 fn delta(pid: Pid, (stack, class): (StackId, SizeClass), amount: Amount) -> Delta {
@@ -64,15 +75,20 @@ impl Estimates {
     /// ended, so its earlier deltas are undone.
     pub fn deltas(&mut self, censuses: &[Census], likely: &LikelyStacks, ends_epoch: bool) -> Vec<Delta> {
         let (mut before, mut deltas) = (std::mem::take(&mut self.heaps), Vec::new());
-        for &Census { pid, exec_id, ref histogram } in censuses {
+        for &Census { pid, exec_id, ref histogram, arenas } in censuses {
             let known = before.extract_if(pid..=pid, |_, heap| heap.exec_id == exec_id).next();
             let mut heap =
                 known.map_or(HeapEstimate { exec_id, ..HeapEstimate::default() }, |(_, heap)| heap);
             histogram.iter().for_each(|histogram| heap.update(pid, histogram, likely, &mut deltas));
+            if let Some(now) = arenas {
+                let [_, latest] = heap.arenas.get_or_insert([now; 2]);
+                deltas.push(arena_delta(pid, std::mem::replace(latest, now), now));
+            }
             self.heaps.insert(pid, heap);
         }
         for (pid, heap) in before {
             deltas.extend(heap.published.into_iter().map(|(key, amount)| delta(pid, key, -amount)));
+            deltas.extend(heap.arenas.map(|[first, latest]| arena_delta(pid, latest, first)));
         }
         self.tick_deltas = merge(self.tick_deltas.drain(..).chain(deltas.iter().copied()));
         if ends_epoch { std::mem::take(&mut self.tick_deltas) } else { merge(deltas) }
@@ -82,7 +98,6 @@ impl Estimates {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use tracer_model::ClassCount;
 
     #[test]
     fn an_epoch_repeats_its_ticks_and_an_ended_process_leaves_nothing() {
@@ -90,7 +105,8 @@ mod tests {
         let mut step = |kib: Option<Option<i64>>, ends_epoch| {
             let histogram =
                 |kib: i64| [(SizeClass(9), ClassCount { bytes: kib << 10, ..ClassCount::default() })].into();
-            let census = kib.map(|kib| Census { pid: 1, exec_id: 1, histogram: kib.map(histogram) });
+            let census =
+                kib.map(|kib| Census { pid: 1, exec_id: 1, histogram: kib.map(histogram), arenas: None });
             let deltas = estimates.deltas(census.as_slice(), &LikelyStacks::new(), ends_epoch);
             deltas.iter().map(|delta| delta.amount.bytes >> 10).sum::<i64>()
         };

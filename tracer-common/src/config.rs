@@ -28,7 +28,7 @@ pub struct ProbeSettings {
     pub watch_output: u32,
     /// If non-zero, each write publishes the Python stack, so that calls of a function can be seen.
     pub observe_calls: u32,
-    /// If non-zero, each scalar tensor and `poll` publishes the Python stack, to show a DataLoader's
+    /// If non-zero, each [`crate::event::Call::Seed`] and `poll` publishes the Python stack, to show a DataLoader's
     /// restarts.
     pub observe_loaders: u32,
     /// See [`crate::sampling::is_fault_sampled`].

@@ -83,6 +83,8 @@ pub enum Call {
     Brk,
     /// The function named by `--epoch-call`.
     Epoch,
+    /// The function with which a DataLoader draws its seed.
+    Seed,
     /// No call, but a page fault.
     Fault,
     /// Each variant from here on stands for all GPU functions with one signature. This one is `(out, size)`.
@@ -172,7 +174,8 @@ impl Call {
     /// that meets a replaced return address aborts the process.
     #[inline(always)]
     pub fn needs_return(self) -> bool {
-        !matches!(self, Self::Free | Self::FreeChunk | Self::Epoch) && (self as u8) < Self::DeviceFree as u8
+        !matches!(self, Self::Free | Self::FreeChunk | Self::Epoch | Self::Seed)
+            && (self as u8) < Self::DeviceFree as u8
     }
 }
 

@@ -6,8 +6,8 @@ use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use procfs::FromBufRead;
 use procfs::process::{Process, Stat, StatFlags, Status};
+use procfs::{FromBufRead, FromRead};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tracer_model::Pid;
@@ -117,6 +117,12 @@ pub fn command(pid: Pid) -> Vec<String> {
 
 pub fn cpu_seconds(pid: Pid) -> Option<f64> {
     stat(pid).map(|stat| (stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64)
+}
+
+/// Returns the seconds for which a process's main thread has run, and those for which it has waited for a core.
+pub fn schedule_seconds(pid: Pid) -> Option<[f64; 2]> {
+    let times = procfs::process::Schedstat::from_file(proc_path(pid, "schedstat")).ok()?;
+    Some([times.sum_exec_runtime, times.run_delay].map(|nanoseconds| nanoseconds as f64 / 1e9))
 }
 
 /// Whether a process still runs the program that it was forked with.

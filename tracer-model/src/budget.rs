@@ -14,6 +14,6 @@ impl BudgetLimit {
 
 impl Default for BudgetLimit {
     fn default() -> Self {
-        Self { burst_seconds: 30.0, share: 0.02 }
+        Self { burst_seconds: 0.7, share: 0.02 }
     }
 }

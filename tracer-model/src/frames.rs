@@ -16,7 +16,7 @@ impl StackId {
     /// The first id of a real stack.
     pub const FIRST: Self = Self(2);
 
-    /// Returns the id that stands for the unknown stacks behind a size class. Only reports use such ids.
+    /// Returns the id that stands for the unknown stacks behind a size class. No delta has such an id.
     pub fn for_class(class: SizeClass) -> Self {
         Self(!u32::from(class.0))
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::deltas::Pool;
 use crate::process::Pid;
 
 /// A range of sizes within about a fifth of each other. Each doubling of size has four classes.
@@ -49,6 +50,14 @@ pub struct ClassCount {
     pub unaligned: i64,
 }
 
+impl ClassCount {
+    /// Counts blocks that each have a mapping of `bytes`, and returns their class too.
+    pub fn mapped(bytes: u64, blocks: i64) -> (SizeClass, Self) {
+        let sum = (bytes as i64).saturating_mul(blocks);
+        (SizeClass::of(bytes), Self { bytes: sum, blocks, mapped: sum, unaligned: 0 })
+    }
+}
+
 impl std::ops::AddAssign for ClassCount {
     fn add_assign(&mut self, other: Self) {
         self.bytes += other.bytes;
@@ -69,4 +78,16 @@ pub struct Census {
     pub exec_id: u64,
     /// `None` if the heap could not be counted this time.
     pub histogram: Option<SizeHistogram>,
+    /// The number and the size of CPython's arenas, if they were counted because no probe sees them being mapped.
+    pub arenas: Option<ClassCount>,
+}
+
+/// A heap block or an arena of CPython's that a census has met.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CountedBlock {
+    pub address: u64,
+    pub size: u64,
+    pub pool: Pool,
+    /// The block stands for `2^sample_log2` blocks.
+    pub sample_log2: u8,
 }

@@ -59,9 +59,11 @@ pub struct Overhead {
     pub added_seconds: f64,
     /// The lesser of the job's elapsed and CPU time, without the added time.
     pub running_seconds: f64,
+    /// The elapsed time by which the added time has held the job up.
+    pub delay_seconds: f64,
     /// The number of probe windows so far.
     pub windows: u64,
-    /// When the budget turned the heap probes off, in seconds since the trace began.
+    /// Since when the heap has been counted by censuses instead of probes, in seconds since the trace began.
     pub estimated_since: Option<f64>,
 }
 
@@ -137,7 +139,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Whether the trace sees no allocations, so that it has only what `/proc` shows.
+    /// Whether the trace sees no calls, so that it has only what can be read through `/proc`.
     pub fn is_proc_only(&self) -> bool {
         self.without_probes && !self.with_sampler
     }

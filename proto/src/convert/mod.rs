@@ -107,6 +107,7 @@ same_fields!(Notice as Notice: code, message, weakens_evidence);
 same_fields!(Member as Member: pid, parent, role);
 same_fields!(Step as Step: counter, count, shown, total);
 same_fields!(Overhead as Overhead: added_seconds => valid_time, running_seconds => valid_time, windows,
+    delay_seconds => valid_time,
     estimated_since => |time: Option<f64>| time.map(valid_time).transpose());
 same_fields!(Counters as Counters: events, lost_events, stacks, complete_stacks, lost_stacks, lost_output,
     merged_epochs, untraced_processes, untracked_mappings, thinnings, cache_resets, uncounted_cache,

@@ -6,7 +6,11 @@ use tracer_model::{DeviceUse, Gpu, Headroom, Limit, Memory, Step};
 use crate::constants::{MIN_EPOCHS, is_most};
 use crate::series::boundaries::Boundaries;
 use crate::stats::{self, Rate, TestOptions};
+use crate::timeline::Point;
 use crate::verdict::{Analysis, RawFinding, Verdict, total_rate};
+
+/// The delay is an estimate, and must not take all of an epoch's time.
+const MAX_SLOWDOWN: f64 = 50.0;
 
 /// When the job meets its nearest limit at the current rate, counted from the last judged epoch.
 #[derive(Debug, Serialize)]
@@ -41,8 +45,11 @@ pub struct Forecast {
 /// How an epoch converts to time and to steps.
 #[derive(Debug, Serialize)]
 pub struct Pace {
-    /// The usual length of an epoch.
+    /// The usual length of an epoch, without the time by which tracing held the job up.
     pub seconds: f64,
+    /// That length as the trace saw it.
+    #[serde(skip)]
+    pub traced_seconds: f64,
     /// The steps in an epoch, if the job prints a counter.
     pub steps: Option<f64>,
     /// The last reading of a counter that has not restarted.
@@ -52,13 +59,15 @@ pub struct Pace {
 
 impl Pace {
     pub(super) fn of(boundaries: &Boundaries<'_>) -> Self {
-        let times: Vec<f64> = boundaries.at().map(|point| point.seconds).collect();
+        let length = |time: fn(&Point) -> f64| stats::rate(&Vec::from_iter(boundaries.at().map(time))).mean;
+        let traced_seconds = length(|point| point.seconds);
         let last = boundaries.at().next_back().and_then(|point| point.step);
         let readings = boundaries.at().rev().map_while(|point| point.step);
         let alike = readings.take_while(|step| last.is_some_and(|last| last.counter == step.counter));
         let steps = stats::rate(&alike.map(|step| -(step.count as f64)).collect::<Vec<_>>()).mean;
         Self {
-            seconds: stats::rate(&times).mean,
+            seconds: length(|point| point.seconds - point.delay_seconds).max(traced_seconds / MAX_SLOWDOWN),
+            traced_seconds,
             steps: (steps > 0.0).then_some(steps),
             reading: last.filter(|last| last.count == last.shown),
         }

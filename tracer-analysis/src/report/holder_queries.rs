@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use tracer_model::frame_rank::{self, FrameRank};
-use tracer_model::{Amount, Hint, HolderQuery, StackId};
+use tracer_model::{Amount, Hint, HolderQuery, Pool, StackId};
 
 use super::forecast::Pace;
 use crate::constants::{MIN_EPOCHS, MIN_GROWTH};
@@ -22,6 +22,12 @@ const REPLACED_SHARE: f64 = 0.1;
 const EARLY_EPOCHS: usize = 4 * MIN_EPOCHS;
 const EARLY_RISES: usize = 2;
 
+/// Whether the daemon knows some of a site's blocks. It knows those of a size class from its censuses of the heap.
+fn has_blocks(group: &SiteGroup<'_>) -> bool {
+    group.site.is_named()
+        || matches!(group.site, Site::Sized(_)) && group.parts.iter().all(|it| it.pool == Pool::Heap)
+}
+
 /// Returns the site of a finding whose memory something must be keeping.
 pub(crate) fn held_site<'a>(raw: &RawFinding<'a>) -> Option<&'a SiteGroup<'a>> {
     use Cause::*;
@@ -29,7 +35,7 @@ pub(crate) fn held_site<'a>(raw: &RawFinding<'a>) -> Option<&'a SiteGroup<'a>> {
     let is_bounded_by_holder = raw.ceiling.is_some() && raw.cause != Filling;
     let is_harmful =
         matches!(raw.verdict, Verdict::Leak | Verdict::Peak) || raw.needs_holder || is_bounded_by_holder;
-    raw.group.filter(|group| group.site.is_named() && is_kept && is_harmful)
+    raw.group.filter(|group| has_blocks(group) && is_kept && is_harmful)
 }
 
 /// Returns the sites that rose in each of the last epochs, as the leaks that they may turn out to be.
@@ -41,7 +47,7 @@ fn early<'a>(boundaries: &Boundaries<'_>, groups: &'a [SiteGroup<'a>]) -> Vec<Ra
     let points = boundaries.points[first] + 1..boundaries.span().end;
     let is_wanted = |group: &&SiteGroup<'_>| {
         matches!(group.kind, GroupKind::Allocated(_) | GroupKind::Hint(Hint::ObjectPages))
-            && group.site.is_named()
+            && has_blocks(group)
             && group.site != Site::Arenas
     };
     let rising = |group: &'a SiteGroup<'a>| {
@@ -74,7 +80,7 @@ impl Queries<'_> {
         let (names, epoch_seconds) = (&self.boundaries.timeline.names, self.epoch_seconds);
         let (group, (stack, pool)) = (raw.group?, raw.heaviest()?);
         let mut stacks = match group.site {
-            Site::Arenas => names.stack_ids().collect(),
+            Site::Arenas => names.stack_ids().chain([StackId::UNKNOWN]).collect(),
             site => self.stacks.get(&site).cloned().unwrap_or_default(),
         };
         // The site's other stacks were judged separately, and may be a bounded cache with a holder of its own.
@@ -120,7 +126,8 @@ pub fn of(timeline: &Timeline) -> Vec<HolderQuery> {
     for id in timeline.names.stack_ids().filter(|_| !findings.is_empty() || !early.is_empty()) {
         stacks.entry(Site::of(id, timeline.names.site(id))).or_default().push(id);
     }
-    let queries = Queries { boundaries: &boundaries, epoch_seconds: Pace::of(&boundaries).seconds, stacks };
+    let queries =
+        Queries { boundaries: &boundaries, epoch_seconds: Pace::of(&boundaries).traced_seconds, stacks };
     let all = findings.iter().map(|raw| (raw, false)).chain(early.iter().map(|raw| (raw, true)));
     all.filter_map(|(raw, is_early)| queries.query(raw, is_early)).take(MAX_QUERIES).collect()
 }

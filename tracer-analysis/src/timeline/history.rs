@@ -9,6 +9,8 @@ use tracer_model::{Amount, Clock, DeviceUse, Footprint, Pid, Pool, StackId, Step
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Point {
     pub(crate) seconds: f64,
+    /// The part of `seconds` by which tracing had held the job up.
+    pub(crate) delay_seconds: f64,
     pub(crate) footprint: Footprint,
     pub(crate) step: Option<Step>,
     pub(crate) devices: Vec<DeviceUse>,

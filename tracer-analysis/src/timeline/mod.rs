@@ -149,6 +149,7 @@ impl Timeline {
         let index = self.points.len() as u32;
         self.points.push(Point {
             seconds: span.end_seconds,
+            delay_seconds: span.overhead.map_or(0.0, |it| it.delay_seconds),
             footprint: span.footprint,
             step: span.step,
             devices: span.devices.clone(),
@@ -191,7 +192,7 @@ impl Timeline {
         self.histories.iter().chain(self.estimated.get_or_init(attribute))
     }
 
-    /// Returns whether the budget has turned the heap's probes off, so that it is only counted by size.
+    /// Returns whether the heap has no probes, so that it is only counted by size.
     pub(crate) fn uses_census(&self) -> bool {
         self.overhead.is_some_and(|it| it.estimated_since.is_some())
     }

@@ -20,6 +20,7 @@ pub use tables::address_map::{AddressMap, Zone, ZoneKind};
 pub use tables::blocks::{BlockOrigin, SampleBlock, SiteSample};
 use tables::blocks::{HeapBlock, RecentFrees};
 use tables::changes::{Changes, Entry};
+use tables::counted::CountedBlocks;
 use tables::driver::DriverBlocks;
 pub use tables::driver::{DeviceBlock, DriverKey, GpuContext};
 pub use tables::kept::BlockCheck;
@@ -87,6 +88,7 @@ struct ProcessLedger {
     changes: Changes,
     /// Takes the place of `blocks` once the process's heap probes are off.
     kept_table: Option<KeptTable>,
+    counted: CountedBlocks,
     /// With the probes off, the live bytes as measured from outside, and the offset that was added to them so
     /// that they continue from the ledger's last figure.
     measured: Option<(i64, i64)>,

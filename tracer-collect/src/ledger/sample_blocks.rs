@@ -23,7 +23,7 @@ impl ProcessLedger {
         let kept = self.kept_table.iter().flat_map(|table| table.live(Pool::Heap));
         let touched = self.faults.iter().map(|(page, fault)| fault.entry().at(page * PAGE as u64));
         let for_gpus = self.tensors.live().chain(self.driver.live());
-        blocks.chain(kept).chain(touched).chain(self.ranges.live()).chain(for_gpus)
+        blocks.chain(kept).chain(self.counted.live()).chain(touched).chain(self.ranges.live()).chain(for_gpus)
     }
 
     /// Returns the live blocks of each query's site, in one pass. `by_stack` has the queries' positions.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tracer_common::sampling::ChunkHeader;
-use tracer_model::{Delta, Pid, Pool, SizeClass, StackId};
+use tracer_model::{CountedBlock, Delta, Pid, Pool, SizeClass, StackId};
 
 use super::Ledger;
 use super::tables::address_map::{AddressMap, ZoneKind};
@@ -123,6 +123,13 @@ impl Ledger {
         let now = self.now_ms;
         if let Some(table) = self.kept_table(pid) {
             checks.iter().for_each(|&check| table.mark_freed(check, now));
+        }
+    }
+
+    /// Records the blocks that a census has sampled, which are in order of address.
+    pub fn set_counted(&mut self, pid: Pid, sample: Vec<CountedBlock>) {
+        if let Some(process) = self.processes.get_mut(&pid).filter(|process| process.kept_table.is_some()) {
+            process.counted.update(sample, self.now_ms);
         }
     }
 

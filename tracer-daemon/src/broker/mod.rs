@@ -11,6 +11,7 @@ mod rights;
 mod sampler_ring;
 mod unit_costs;
 pub(crate) mod uprobes;
+mod watchdog;
 mod watchpoints;
 
 use std::fs::File;

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
 use rustc_hash::FxHashMap;
@@ -12,17 +12,15 @@ use tracer_model::Pid;
 
 use super::programs::Maps;
 use super::rights::Rights;
-use super::unit_costs::UnitCosts;
+use super::unit_costs::{CostCounters, UnitCosts};
 use super::uprobes::{self, ProbeLink, Uprobes};
-use crate::ipc::requests::{Counts, ProbeGroup, ProbeRequest};
+use super::watchdog::Watchdog;
+use crate::ipc::requests::{Counts, ProbeGroup, ProbeRequest, Spending};
 
 /// At most this many threads wait for the kernel to finish removing probes.
 const MAX_REMOVALS: usize = 256;
 /// Each link takes a descriptor of the daemon's, and those must suffice for all traces.
 const MAX_LINKS: usize = 8192;
-
-/// The costs of probes depend only on the machine, so all traces share one measurement.
-static UNIT_COSTS: OnceLock<UnitCosts> = OnceLock::new();
 
 /// Each kind of answer is sent as its content alone.
 #[derive(Serialize)]
@@ -31,11 +29,12 @@ pub(super) enum Answer {
     Done,
     Flag(bool),
     Counts(Counts),
-    Seconds([f64; 2]),
+    Spending(Spending),
 }
 
 struct Links {
     uprobes: Uprobes,
+    /// The links that the watchdog does not have.
     placed: FxHashMap<(Pid, ProbeGroup), Vec<ProbeLink>>,
     removals: Vec<JoinHandle<()>>,
 }
@@ -61,6 +60,7 @@ impl Drop for Links {
 pub(crate) struct Probes {
     maps: Mutex<Option<Maps>>,
     links: Mutex<Option<Links>>,
+    watchdog: Watchdog,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -72,9 +72,13 @@ fn with<T, R>(part: &Mutex<Option<T>>, work: impl FnOnce(&mut T) -> R) -> io::Re
 }
 
 impl Probes {
-    pub(crate) fn new(maps: Maps, uprobes: Uprobes) -> Self {
+    pub(crate) fn new(maps: Maps, costs: CostCounters, uprobes: Uprobes) -> io::Result<Self> {
         let links = Links { uprobes, placed: FxHashMap::default(), removals: Vec::new() };
-        Self { maps: Mutex::new(Some(maps)), links: Mutex::new(Some(links)) }
+        Ok(Self {
+            maps: Mutex::new(Some(maps)),
+            links: Mutex::new(Some(links)),
+            watchdog: Watchdog::start(costs)?,
+        })
     }
 
     /// Forwards the kernel programs' warnings to the daemon's log.
@@ -93,7 +97,9 @@ impl Probes {
             (maps.flush_log)();
             maps.remove_all_processes();
         }
-        *lock(&self.links) = None;
+        let mut links = lock(&self.links);
+        links.iter_mut().for_each(|links| links.remove(self.watchdog.take(|_| true)));
+        *links = None;
     }
 
     pub(super) fn answer(
@@ -113,17 +119,15 @@ impl Probes {
             ProbeRequest::Remove(pid) => with(maps, |maps| maps.remove_process(pid)).map(done),
             ProbeRequest::SetRates(rates) => with(maps, |maps| maps.set_rates(rates)).map(done),
             ProbeRequest::Counts => with(maps, |maps| maps.counts()).map(Answer::Counts),
-            ProbeRequest::Spent => {
-                let unit = UNIT_COSTS.get().copied().unwrap_or_default();
-                with(maps, |maps| maps.costs().map(|counts| unit.seconds(counts))).map(Answer::Seconds)
-            }
+            ProbeRequest::Spend(limits) => Ok(Answer::Spending(self.watchdog.renew(limits))),
             ProbeRequest::MeasureCosts => with(&self.links, measure_costs).map(done),
             ProbeRequest::Attach(pid, group, points) => {
                 self.attach((pid, group), &file.ok_or(Errno::BADF)?, &points, rights).map(done)
             }
             ProbeRequest::Detach(pid, groups) => with(&self.links, |links| {
-                let removed = groups.into_iter().filter_map(|group| links.placed.remove(&(pid, group)));
-                let removed = removed.flatten().collect();
+                let mut removed = self.watchdog.take(|key| key.0 == pid && groups.contains(&key.1));
+                removed
+                    .extend(groups.iter().filter_map(|&group| links.placed.remove(&(pid, group))).flatten());
                 links.remove(removed);
                 Answer::Done
             }),
@@ -142,24 +146,24 @@ impl Probes {
         rights: &Rights,
     ) -> io::Result<()> {
         with(&self.links, |links| {
-            if links.placed.values().map(Vec::len).sum::<usize>() + 2 * points.len() > MAX_LINKS {
+            let count = links.placed.values().map(Vec::len).sum::<usize>() + self.watchdog.link_count();
+            if count + 2 * points.len() > MAX_LINKS {
                 return Err(io::Error::other("the job needs too many probes. Attach to a part of it"));
             }
             let refused =
                 |error| io::Error::other(format!("{error:#}. The kernel needs CONFIG_UPROBE_EVENTS"));
             let new = rights
                 .checked(key.0, || links.uprobes.attach(key.0, file.as_fd(), points).map_err(refused))?;
-            links.placed.entry(key).or_default().extend(new);
+            match ProbeGroup::BUDGETED.contains(&key.1) {
+                true => self.watchdog.add(key, new),
+                false => links.placed.entry(key).or_default().extend(new),
+            }
             Ok(())
         })?
     }
 }
 
 fn measure_costs(links: &mut Links) {
-    if UNIT_COSTS.get().is_none()
-        && let Some((costs, placed)) = UnitCosts::measure(&mut links.uprobes)
-    {
-        let _ = UNIT_COSTS.set(costs);
-        links.remove(placed);
-    }
+    let placed = UnitCosts::measure_once(&mut links.uprobes);
+    links.remove(placed.unwrap_or_default());
 }

@@ -15,10 +15,10 @@ use aya::programs::{Program, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use aya_log::EbpfLogger;
 use tracer_common::config::{ProbeSettings, ProcessConfig};
-use tracer_common::event::Cost;
 use tracer_model::Pid;
 use zerocopy::transmute;
 
+use super::unit_costs::CostCounters;
 use super::uprobes::Uprobes;
 use super::{btf, multi};
 use crate::ipc::requests::{Counts, ProcessChange, Rates};
@@ -52,7 +52,6 @@ pub(crate) struct Maps {
     settings_map: Array<MapData, [u8; size_of::<ProbeSettings>()]>,
     processes: HashMap<MapData, Pid, [u8; size_of::<ProcessConfig>()]>,
     losses: PerCpuArray<MapData, u64>,
-    costs: PerCpuArray<MapData, u64>,
     cached_pages: PerCpuArray<MapData, i64>,
 }
 
@@ -62,7 +61,7 @@ pub(crate) fn load(
     mut settings: ProbeSettings,
     cached_files: u32,
     single_uprobes: bool,
-) -> Result<(OwnedFd, Maps, Uprobes)> {
+) -> Result<(OwnedFd, Maps, CostCounters, Uprobes)> {
     kernel_support::check_privileges()?;
     settings.kernel = btf::layout()?;
     let namespace =
@@ -104,11 +103,10 @@ pub(crate) fn load(
         settings_map: take(&mut bpf, "SETTINGS")?,
         processes: take(&mut bpf, "PROCESSES")?,
         losses: take(&mut bpf, "LOSSES")?,
-        costs: take(&mut bpf, "COSTS")?,
         cached_pages: take(&mut bpf, "CACHED_PAGES")?,
     };
     maps.write_settings()?;
-    Ok((ring, maps, Uprobes::new(bpf, multi)?))
+    Ok((ring, maps, CostCounters(take(&mut bpf, "COSTS")?), Uprobes::new(bpf, multi)?))
 }
 
 fn attach(program: &mut Program, name: &str) -> Result<()> {
@@ -187,11 +185,5 @@ impl Maps {
 
     pub(super) fn remove_all_processes(&mut self) {
         Vec::from_iter(self.processes.keys().flatten()).into_iter().for_each(|pid| self.remove_process(pid));
-    }
-
-    /// Two sets of counts of each [`Cost`]: for all probes, and for those beneath caching allocators.
-    pub(crate) fn costs(&self) -> [[u64; Cost::COUNT as usize]; 2] {
-        let count = |index: u32| self.costs.get(&index, 0).map_or(0, |counts| counts.iter().sum());
-        [0, Cost::COUNT].map(|first| std::array::from_fn(|cost| count(first + cost as u32)))
     }
 }

@@ -3,8 +3,9 @@
 //! Overhead is counted traps times these costs. The job's system time is too coarse, and faults swamp it.
 
 use std::arch::naked_asm;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use aya::maps::{MapData, PerCpuArray};
 use tracer_analysis::stats::median;
 use tracer_common::event::{Call, Cost};
 
@@ -19,6 +20,23 @@ const CALLS: u32 = 100;
 const ROUNDS: usize = 7;
 /// A trap in a real job costs this many times more: its program has work to do, and it disturbs the caches.
 const JOB_FACTOR: f64 = 1.45;
+
+/// The costs of probes depend only on the machine, so all traces share one measurement.
+static MEASURED: OnceLock<UnitCosts> = OnceLock::new();
+
+/// One trace's counts of each [`Cost`]: first for all probes, and then for those beneath caching allocators.
+pub(crate) struct CostCounters(pub(super) PerCpuArray<MapData, u64>);
+
+impl CostCounters {
+    /// Returns [`crate::ipc::requests::Spending::seconds`].
+    pub(super) fn seconds(&self) -> [f64; 2] {
+        let unit = MEASURED.get().copied().unwrap_or_default();
+        let count = |index: u32| self.0.get(&index, 0).map_or(0, |counts| counts.iter().sum::<u64>()) as f64;
+        let seconds = |first| (first..).zip(unit.0).map(|(index, cost)| cost * count(index)).sum::<f64>();
+        let on_tensors = seconds(Cost::COUNT);
+        [seconds(0) - on_tensors, on_tensors]
+    }
+}
 
 /// The seconds that one unit of each [`Cost`] takes.
 #[derive(Clone, Copy, Debug)]
@@ -57,14 +75,10 @@ extern "C" fn returning() {
 }
 
 impl UnitCosts {
-    pub(crate) fn seconds(&self, counts: [u64; Cost::COUNT as usize]) -> f64 {
-        self.0.iter().zip(counts).map(|(cost, count)| cost * count as f64).sum()
-    }
-
-    /// Also returns the test probes' links, because dropping them is slow.
-    pub(crate) fn measure(uprobes: &mut Uprobes) -> Option<(Self, Vec<ProbeLink>)> {
+    /// Measures the costs, unless they are known. Returns the test probes' links, because dropping them is slow.
+    pub(crate) fn measure_once(uprobes: &mut Uprobes) -> Option<Vec<ProbeLink>> {
         let pid = std::process::id();
-        (!kernel_support::hits_seccomp_bug(pid)).then_some(())?;
+        (MEASURED.get().is_none() && !kernel_support::hits_seccomp_bug(pid)).then_some(())?;
         let functions: [(extern "C" fn(), Call); 3] =
             [(emulated, Call::Free), (stepped, Call::Free), (returning, Call::Malloc)];
         let code = Libraries::default().scan(pid, &Arc::new(FsView::of(pid)?));
@@ -86,6 +100,7 @@ impl UnitCosts {
         });
         let costs = Self([trap, step, (both - trap).max(trap / 4.0), 1e-9]);
         tracing::info!("{costs:?}");
-        Some((costs, links))
+        let _ = MEASURED.set(costs);
+        Some(links)
     }
 }

@@ -6,7 +6,7 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use rustc_hash::{FxBuildHasher, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use tracer_model::Pid;
 
 use crate::cpython::code::Function;
@@ -60,28 +60,39 @@ impl CallTracker {
 /// Detects restarts of PyTorch's DataLoaders. Of several loaders, it follows the first that starts twice.
 #[derive(Default)]
 pub(super) struct LoaderTracker {
-    /// The threads that were last seen inside `__iter__`.
-    inside: FxHashSet<u64>,
+    /// The threads that were last seen inside `__iter__`, and whether each has drawn the loader's seed there.
+    inside: FxHashMap<u64, bool>,
     /// Each process and hash of a call path that has started a loader.
     callers: FxHashSet<(Pid, u64)>,
     chosen: Option<(Pid, u64)>,
 }
 
 impl LoaderTracker {
-    pub(super) fn is_restart(&mut self, pid: Pid, thread: u64, stack: PythonStack<'_>) -> bool {
-        let starts = |function: &Function| {
-            function.name.ends_with("__iter__") && function.file.ends_with("/utils/data/dataloader.py")
+    /// `draws_seed` says that the thread is drawing a random seed. A loader does that once for each pass, so a
+    /// second one shows a restart even if the thread was never seen outside the loader.
+    pub(super) fn is_restart(
+        &mut self,
+        pid: Pid,
+        thread: u64,
+        stack: PythonStack<'_>,
+        draws_seed: bool,
+    ) -> bool {
+        let is_in = |(function, _): &(&Arc<Function>, u32), method| {
+            function.name.ends_with(method) && function.file.ends_with("/utils/data/dataloader.py")
         };
-        let Some(index) = stack.iter().rposition(|(function, _)| starts(function)) else {
+        let Some(index) = stack.iter().rposition(|frame| is_in(frame, "__iter__")) else {
             self.inside.remove(&thread);
             return false;
         };
         // Forked workers never leave `__iter__`, so each would leave an entry here for good.
         if self.inside.len().max(self.callers.len()) >= MAX_CALLERS {
-            self.inside.retain(|&other| other == thread);
+            self.inside.retain(|&other, _| other == thread);
             self.callers.clear();
         }
-        if !self.inside.insert(thread) {
+        let (is_seed, had_seed) =
+            (draws_seed && is_in(&stack[0], "__init__"), self.inside.get(&thread).copied());
+        self.inside.insert(thread, is_seed || had_seed == Some(true));
+        if had_seed.is_some_and(|had_seed| !(had_seed && is_seed)) {
             return false;
         }
         let caller = (pid, FxBuildHasher.hash_one(&stack[index + 1..]));

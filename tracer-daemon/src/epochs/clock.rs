@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tracer_collect::epochs::matcher::StreamId;
 use tracer_collect::epochs::steps::StepReader;
+use tracer_common::event::Call;
 use tracer_model::epoch_pattern::{COMMON_EPOCH_LINE, EpochPattern};
 use tracer_model::units::{duration, plural};
 use tracer_model::{Clock, Notice, NoticeCode, Pid, Step};
@@ -233,12 +234,23 @@ impl EpochClock {
     }
 
     /// Looks in a thread's Python stack for a new call of the epoch function, or a DataLoader's restart.
-    pub(crate) fn on_stack(&mut self, pid: Pid, thread: u64, stack: PythonStack<'_>, now_ns: u64) {
+    pub(crate) fn on_stack(
+        &mut self,
+        pid: Pid,
+        thread: u64,
+        stack: PythonStack<'_>,
+        call: Call,
+        now_ns: u64,
+    ) {
         if self.call.as_mut().is_some_and(|(_, calls)| calls.is_new_call(thread, stack)) {
             self.first_was_partial = true;
             self.on_call(pid, now_ns);
         }
-        if self.auto.as_mut().is_some_and(|auto| auto.loaders.is_restart(pid, thread, stack)) {
+        if self
+            .auto
+            .as_mut()
+            .is_some_and(|auto| auto.loaders.is_restart(pid, thread, stack, call == Call::Seed))
+        {
             self.auto_mark(Clock::Loader, now_ns, |count| format!("pass {count}"));
         }
     }
@@ -251,7 +263,7 @@ impl EpochClock {
     /// Like [`Self::on_stack`], but a polled stack may be torn, so it cannot prove that a call ended.
     pub(crate) fn on_polled_stack(&mut self, pid: Pid, thread: u64, stack: PythonStack<'_>, now_ns: u64) {
         if self.call.as_ref().is_some_and(|(_, calls)| calls.is_entered_in(stack)) {
-            self.on_stack(pid, thread, stack, now_ns);
+            self.on_stack(pid, thread, stack, Call::None, now_ns);
         }
     }
 
@@ -353,7 +365,7 @@ mod tests {
         });
         let mut clock = EpochClock::new(ClockChoice::Call("train".into()), true, 0);
         for pid in [7, 8] {
-            clock.on_stack(pid, pid.into(), &[(&function, 2)], u64::from(pid) << 30);
+            clock.on_stack(pid, pid.into(), &[(&function, 2)], Call::None, u64::from(pid) << 30);
             assert_eq!(clock.caller(1), Some(pid));
             clock.forget(pid);
         }

@@ -33,7 +33,6 @@ use std::sync::Arc;
 use tracer_host::process::thread_ids;
 use tracer_model::Pid;
 
-use crate::cpython::objects::runtime::Runtime;
 use crate::job::process::Process;
 use crate::libraries::code_map::CodeMap;
 use crate::process::view::FsView;
@@ -63,14 +62,6 @@ impl SearchTarget {
         }
     }
 
-    fn runtime(&self, image: &MemoryImage) -> Option<Runtime> {
-        self.code.0.iter().find_map(|region| {
-            let interpreter = region.library.interpreter.as_ref()?;
-            let layout = *interpreter.layout.as_ref().ok()?;
-            Runtime::find(image, layout, interpreter.runtime.wrapping_add(region.bias))
-        })
-    }
-
     /// Whether the process has a CPython interpreter, even of a version that cannot be read.
     fn has_python(&self) -> bool {
         self.code.0.iter().any(|region| region.library.interpreter.is_some())
@@ -84,7 +75,8 @@ impl SearchTarget {
     /// Runs `work` on a fresh image of the process's memory. Returns `None` once the process has ended.
     fn read<T>(&self, work: impl FnOnce(&Readers<'_>, Option<&PythonRoots>) -> T) -> Option<T> {
         let image = MemoryImage::open(self.pid, self.code.clone())?;
-        let runtime = self.roots.get().map(|roots| roots.runtime).or_else(|| self.runtime(&image));
+        let runtime =
+            self.roots.get().map(|roots| roots.runtime).or_else(|| self.code.python_runtime(&image));
         let objects = runtime.map(|runtime| runtime.objects(&image));
         let roots = runtime
             .zip(objects.as_ref())

@@ -56,8 +56,9 @@ pub(crate) enum ProbeRequest {
     SetRates(Rates),
     /// The [`Counts`] of the programs.
     Counts,
-    /// The seconds that all probes have added to the job, and the part of that which is due to tensors.
-    Spent,
+    /// Asks what the probes have cost, and sets the costs at which the broker removes each of
+    /// [`ProbeGroup::BUDGETED`] unasked.
+    Spend([Option<f64>; 2]),
     /// Measures what a probe costs, unless that is known.
     MeasureCosts,
     /// Probes the file that comes with the request, at these offsets and with these cookies.
@@ -105,7 +106,7 @@ pub(crate) struct User {
 pub(crate) enum ProbeGroup {
     /// The malloc family, or the part of it that a window needs.
     Heap,
-    /// The function that starts an epoch.
+    /// The function that starts an epoch, or a pass of a DataLoader.
     Epoch,
     /// A GPU's functions that are called seldom.
     Driver,
@@ -117,6 +118,17 @@ pub(crate) enum ProbeGroup {
 
 impl ProbeGroup {
     pub(crate) const ALL: [Self; 5] = [Self::Heap, Self::Epoch, Self::Driver, Self::Tensors, Self::Pinned];
+    /// The groups that can fire at every operation, and so come off when the budget is spent.
+    pub(crate) const BUDGETED: [Self; 2] = [Self::Heap, Self::Tensors];
+}
+
+/// The state of each of [`ProbeGroup::BUDGETED`].
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Spending {
+    /// The seconds that its probes have added to the job. Those of all other groups count towards the first.
+    pub(crate) seconds: [f64; 2],
+    /// Whether the broker has removed its probes since the last request.
+    pub(crate) were_removed: [bool; 2],
 }
 
 /// New values for some fields of a [`tracer_common::config::ProcessConfig`].

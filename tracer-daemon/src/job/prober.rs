@@ -21,6 +21,14 @@ const MAX_EPOCH_PROBES: usize = 16;
 
 pub(super) type ProbeList = Vec<(Arc<Library>, ProbeGroup)>;
 
+/// The function whose calls may start epochs.
+pub(crate) enum EpochCall {
+    None,
+    Named(String),
+    /// The one with which a DataLoader draws its seed.
+    Loader,
+}
+
 enum ProbeRequest {
     Probe(Pid, ProbeList, ProbeSet),
     Detach(Pid, &'static [ProbeGroup]),
@@ -48,13 +56,13 @@ pub(crate) struct Prober {
 
 struct Worker {
     uprobes: Uprobes,
-    epoch_call: Option<String>,
+    epoch_call: EpochCall,
     /// The probes on the epoch function, by library.
     epoch_probes: FxHashMap<u32, Vec<Probe>>,
 }
 
 impl Prober {
-    pub(crate) fn start(epoch_call: Option<String>) -> Result<Self> {
+    pub(crate) fn start(epoch_call: EpochCall) -> Result<Self> {
         let ((requests, inbox), (outbox, results)) = (mpsc::channel(), mpsc::channel());
         let mut worker = Worker { uprobes: Uprobes, epoch_call, epoch_probes: FxHashMap::default() };
         let work = move || {
@@ -111,12 +119,14 @@ impl Worker {
                 probes.extend(library.aligned_frees.iter().filter(|_| set == ProbeSet::Aligned));
                 probes
             }
-            ProbeGroup::Epoch => self.epoch_call.as_ref().map_or(Vec::new(), |name| {
-                self.epoch_probes
-                    .entry(library.id)
-                    .or_insert_with(|| probes::epoch_probes(module, name))
-                    .clone()
-            }),
+            ProbeGroup::Epoch => {
+                let find = || match &self.epoch_call {
+                    EpochCall::None => Vec::new(),
+                    EpochCall::Named(name) => probes::epoch_probes(module, name),
+                    EpochCall::Loader => probes::loader_probes(module),
+                };
+                self.epoch_probes.entry(library.id).or_insert_with(find).clone()
+            }
             ProbeGroup::Pinned => library.torch_cuda().pinned_probes.clone(),
             ProbeGroup::Driver | ProbeGroup::Tensors => {
                 let is_in_group = |probe: &Probe| probe.call.is_frequent() == (group == ProbeGroup::Tensors);

@@ -63,7 +63,12 @@ impl Job {
 
     /// Tells the kernel programs what they must know of a process.
     pub(super) fn configure(&mut self, pid: Pid) -> Option<()> {
-        let (kernel, process) = self.kernel.as_mut().zip(self.processes.get_mut(&pid))?;
+        let process = self.processes.get_mut(&pid)?;
+        let Some(kernel) = &mut self.kernel else {
+            process.is_estimated =
+                !self.expects_sampler && process.probed.is_some() && process.memory.is_open();
+            return None;
+        };
         let is_throttled = self.is_throttled && !process.is_sampled;
         let allocator = process.allocator().filter(|_| is_throttled || process.is_sampled);
         process.is_estimated = is_throttled && allocator.is_some() && process.probed.is_some();
@@ -125,6 +130,14 @@ impl Job {
         kernel.controls.change(pid, ProcessChange { only_totals: Some(true), ..ProcessChange::default() });
         kernel.prober.detach(pid, &[ProbeGroup::Tensors]);
         Some(())
+    }
+
+    /// Asks again for the tensor probes of the processes that should have them all the time.
+    pub(crate) fn replace_tensor_probes(&mut self) {
+        for process in self.processes.values_mut().filter(|process| !process.gpus.is_windowed) {
+            process.probed.iter_mut().for_each(|probed| probed.retain(|it| it.1 != ProbeGroup::Tensors));
+            process.stale = true;
+        }
     }
 
     /// Turns the probes on pinned tensors off for good, if there are any.

@@ -26,8 +26,6 @@ pub(crate) struct Process {
     pub(crate) python: Option<Layout>,
     /// Forks share this, because they have the same code objects at the same addresses.
     pub(crate) python_cache: Rc<RefCell<PythonCache>>,
-    /// The address of the state of any of its Python threads.
-    pub(crate) thread_state: u64,
     /// The Python thread that printed last, and the address of its state.
     pub(crate) last_writer: Option<(u64, u64)>,
     /// Whether the process has mapped more code since `code` was read.
@@ -124,8 +122,10 @@ impl Process {
             found.extend(file.map(|file| Stdout::C(file.start.wrapping_add(glibc.bias))));
         }
         // An interpreter that is still starting has no `sys.stdout`, so the search is repeated until it has settled.
-        if let Some(layout) = self.python.filter(|_| self.thread_state != 0 && !self.watches_py_stdout) {
-            let wrapper = stdout::find(&*self.memory, &layout, self.thread_state);
+        if let Some(layout) = self.python.filter(|_| !self.watches_py_stdout) {
+            let runtime = self.code.python_runtime(&*self.memory);
+            let thread = runtime.and_then(|runtime| runtime.thread_states(&*self.memory).pop());
+            let wrapper = thread.and_then(|(state, _)| stdout::find(&*self.memory, &layout, state));
             self.watches_py_stdout = wrapper.is_some() || self.is_checked;
             found.extend(wrapper.map(|wrapper| Stdout::Python(wrapper, layout)));
         }

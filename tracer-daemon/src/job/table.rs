@@ -6,7 +6,7 @@ use tracer_host::process::{ProcessTree, code_bytes, has_memory, is_fork, live_ti
 use tracer_model::{Member, Notice, NoticeCode, Pid};
 
 use super::blind_spots::{self, check_process};
-use super::prober::Prober;
+use super::prober::{EpochCall, Prober};
 use super::process::Process;
 use super::roles::Roles;
 use crate::epochs::buffer::StdoutBuffer;
@@ -26,7 +26,7 @@ pub(crate) struct KernelProbes {
 }
 
 impl KernelProbes {
-    pub(crate) fn start(epoch_call: Option<String>) -> anyhow::Result<Self> {
+    pub(crate) fn start(epoch_call: EpochCall) -> anyhow::Result<Self> {
         Ok(Self { controls: Controls::default(), prober: Prober::start(epoch_call)? })
     }
 }

@@ -15,8 +15,10 @@ use super::gpu_functions::GpuFunctions;
 use super::probes::Probe;
 use super::torch_cuda::TorchCuda;
 use crate::cpython::Interpreter;
+use crate::cpython::objects::runtime::Runtime;
 use crate::elf::Module;
 use crate::ipc::requests::ProcFile;
+use crate::process::memory::ReadBytes;
 use crate::process::view::FsView;
 use crate::process::{files, mappings};
 
@@ -64,6 +66,15 @@ impl CodeMap {
     pub(crate) fn find(&self, address: u64) -> Option<&Region> {
         let index = self.0.partition_point(|region| region.range.end <= address);
         self.0.get(index).filter(|region| region.range.contains(&address))
+    }
+
+    /// Finds the main interpreter of the process that has this memory.
+    pub(crate) fn python_runtime(&self, memory: &impl ReadBytes) -> Option<Runtime> {
+        self.0.iter().find_map(|region| {
+            let interpreter = region.library.interpreter.as_ref()?;
+            let layout = *interpreter.layout.as_ref().ok()?;
+            Runtime::find(memory, layout, interpreter.runtime.wrapping_add(region.bias))
+        })
     }
 }
 

@@ -50,6 +50,16 @@ pub(super) fn probes(module: &Module, functions: impl Iterator<Item = (u64, Call
     probes
 }
 
+/// Returns a probe for PyTorch's `Tensor.random_()` without a range, which little but a DataLoader calls.
+pub(crate) fn loader_probes(module: &Module) -> Vec<Probe> {
+    // The second name is from before PyTorch used `std::optional`.
+    const NAMES: &[(&str, Call)] = &[
+        ("_ZN2at6native7random_ERNS_6TensorESt8optionalINS_9GeneratorEE", Call::Seed),
+        ("_ZN2at6native7random_ERNS_6TensorEN3c108optionalINS_9GeneratorEEE", Call::Seed),
+    ];
+    resolve(module, NAMES.iter())
+}
+
 /// Returns probes for the functions called `name`, and for the compiler's specialised copies of them.
 pub(crate) fn epoch_probes(module: &Module, name: &str) -> Vec<Probe> {
     let last = name.rsplit("::").next().unwrap_or(name);

@@ -82,6 +82,14 @@ pub(crate) fn raise_priority() {
     let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), RAISED_NICENESS);
 }
 
+/// Puts the calling thread before all ordinary ones, and beyond the reach of a cgroup's limit on CPU time. Where
+/// real-time priority is not allowed, it gets what [`raise_priority`] gives.
+pub(crate) fn use_real_time() {
+    raise_priority();
+    // SAFETY: the parameters are valid for the call, and 0 means the calling thread.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 }) };
+}
+
 /// Lets [`raise_priority`] work after this process has given up its capabilities.
 pub(crate) fn allow_raised_priority() {
     let ceiling = Some((20 - RAISED_NICENESS) as u64);

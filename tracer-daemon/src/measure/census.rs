@@ -2,20 +2,23 @@
 //!
 //! Counting by size class tells a leak from a full cache beside it, which the noisy total cannot.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use tracer_collect::ledger::AddressMap;
+use tracer_collect::ledger::{AddressMap, ZoneKind};
 use tracer_host::process::RssCounters;
-use tracer_model::{Census, ClassCount, Pid, SizeClass, SizeHistogram};
+use tracer_model::{Census, ClassCount, CountedBlock, Pid, Pool, SizeClass};
 
 use super::chunks::{self, ChunkCounter};
 use super::glibc;
 use super::messages::{MeasureEvent, MeasureRequest, MeasureTarget};
 use super::meter::MemoryMeter;
+use super::preexisting::{PreexistingMap, arena_bytes};
 use crate::limits::cpu_budget::CpuBudget;
-use crate::process::files;
 use crate::process::memory::ProcessMemory;
+use crate::process::pagemap::Pagemap;
+use crate::process::{files, mappings};
 
 const COUNT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The least time before a census that no epoch or tick has asked for.
@@ -27,6 +30,37 @@ const RETRY: Duration = Duration::from_secs(60);
 /// Whether the ledger tracks the mapped blocks of this class, so that a census leaves them out.
 fn is_huge(class: SizeClass) -> bool {
     class >= SizeClass::of(AddressMap::HUGE)
+}
+
+/// What a census counts outside the heaps: the blocks that have mappings of their own, and perhaps CPython's arenas.
+struct Mapped {
+    counts: Vec<(SizeClass, ClassCount)>,
+    chunks: Vec<Range<u64>>,
+    arenas: Option<Vec<CountedBlock>>,
+}
+
+impl Mapped {
+    /// Where no probe sees the mappings being made, they are recognised by their contents.
+    fn of(target: &MeasureTarget, memory: &ProcessMemory) -> Option<Self> {
+        if target.map_is_complete {
+            let counts = target.address_map.chunks().filter(|&(class, _)| !is_huge(class)).collect();
+            let chunks = target.address_map.chunk_zones().map(|(range, _)| range).collect();
+            return Some(Self { counts, chunks, arenas: None });
+        }
+        let maps = Some(mappings::mappings(target.pid)).filter(|maps| !maps.is_empty())?;
+        let contents = PreexistingMap::read(&maps, &Pagemap::open(target.pid)?, memory);
+        let arena = |pools: Range<u64>| CountedBlock {
+            address: pools.start,
+            size: arena_bytes(&pools),
+            pool: Pool::Arena,
+            sample_log2: 0,
+        };
+        Some(Self {
+            counts: contents.chunks().map(|chunk| ClassCount::mapped(chunk.end - chunk.start, 1)).collect(),
+            chunks: contents.chunks().collect(),
+            arenas: Some(contents.ranges(ZoneKind::Objects).map(arena).collect()),
+        })
+    }
 }
 
 struct HeapState {
@@ -62,22 +96,35 @@ impl HeapState {
             && RssCounters::of(target.pid).is_some_and(|resident| resident.swapped == 0)
     }
 
-    fn count(&mut self, target: &MeasureTarget, send: &impl Fn(MeasureEvent)) -> Option<SizeHistogram> {
+    fn count(&mut self, target: &MeasureTarget, send: &impl Fn(MeasureEvent)) -> Option<Census> {
         let (memory, refusals) = (&self.memory, self.memory.refusals());
         self.bins =
             self.bins.or_else(|| memory.unless_swapped(|| glibc::main_bins(memory, target.glibc_data?)));
         let arenas = glibc::arenas(memory, self.bins?)?;
         let (free, heaps) =
             (glibc::free_chunks(memory, &arenas)?, glibc::heaps(memory, &arenas, self.start?));
-        let mut histogram = self.counter.count(memory, &heaps, &free, Instant::now() + COUNT_TIMEOUT)?;
-        let chunks = target.address_map.chunks().filter(|&(class, _)| !is_huge(class));
-        chunks.for_each(|(class, count)| *histogram.entry(class).or_default() += count);
+        let (mut histogram, mut sampled) =
+            self.counter.count(memory, &heaps, &free, Instant::now() + COUNT_TIMEOUT)?;
+        let mapped = Mapped::of(target, memory)?;
+        mapped.counts.iter().for_each(|&(class, count)| *histogram.entry(class).or_default() += count);
+        let sample = &mut self.counter.sample;
+        let chunks = mapped.chunks.iter().map(|chunk| (chunk.start, chunk.end - chunk.start));
+        sampled.extend(chunks.filter(|&chunk| sample.choose(chunk)));
+        let blocks = sampled.into_iter().filter_map(|chunk| sample.block(chunk));
+        let mut blocks = Vec::from_iter(blocks.chain(mapped.arenas.iter().flatten().copied()));
+        blocks.sort_unstable_by_key(|block| block.address);
         let gone = target.claims.iter().filter(|check| chunks::is_freed(memory, &free, check));
         // A page that has gone to swap meanwhile reads as nothing, which would look like a freed block.
         let gone = Some(gone.copied().collect()).filter(|_| memory.refusals() == refusals)?;
         self.holes = free.iter().map(|hole| (hole.end - hole.start).min(1 << 40) as i64).sum();
         send(MeasureEvent::Freed(target.pid, gone));
-        Some(histogram)
+        send(MeasureEvent::Sampled(target.pid, blocks));
+        let arenas = mapped.arenas.map(|arenas| ClassCount {
+            bytes: arenas.iter().map(|arena| arena.size as i64).sum(),
+            blocks: arenas.len() as i64,
+            ..ClassCount::default()
+        });
+        Some(Census { pid: target.pid, exec_id: target.started_ns, histogram: Some(histogram), arenas })
     }
 }
 
@@ -110,13 +157,13 @@ impl HeapCounter {
         let census = |target: &MeasureTarget| {
             let known = before.remove(&target.pid).filter(|heap| heap.exec_id == target.started_ns);
             let heap = heaps.entry(target.pid).or_insert(known.unwrap_or_else(|| HeapState::new(target)));
-            let mut histogram = None;
+            let mut census = None;
             if is_due && heap.can_be_counted(target) {
-                histogram = heap.count(target, send);
+                census = heap.count(target, send);
                 heap.tried = Instant::now();
-                heap.failures = if histogram.is_some() { 0 } else { heap.failures + 1 };
+                heap.failures = if census.is_some() { 0 } else { heap.failures + 1 };
             }
-            Census { pid: target.pid, exec_id: target.started_ns, histogram }
+            census.unwrap_or(Census { pid: target.pid, exec_id: target.started_ns, ..Census::default() })
         };
         self.budget.spend(|| targets.iter().filter(|target| target.is_estimated).map(census).collect())
     }

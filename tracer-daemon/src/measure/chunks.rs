@@ -15,6 +15,7 @@ use tracer_common::event::PAGE;
 use tracer_common::sampling::ChunkHeader;
 use tracer_model::{ClassCount, SizeClass, SizeHistogram};
 
+use super::chunk_sample::{Chunk, ChunkSample};
 use super::glibc::HeapSpan;
 use crate::process::memory::{ProcessMemory, ReadBytes};
 
@@ -33,6 +34,7 @@ struct ChunkRun {
     end: u64,
     holes_hash: u64,
     counts: Vec<(SizeClass, ClassCount)>,
+    sampled: Vec<Chunk>,
 }
 
 /// Runs by their start address.
@@ -60,10 +62,16 @@ impl HeaderReader<'_> {
     }
 }
 
-fn read_run(memory: &ProcessMemory, start: u64, heap_end: u64, known: &Runs) -> Option<ChunkRun> {
+fn read_run(
+    memory: &ProcessMemory,
+    start: u64,
+    heap_end: u64,
+    known: &Runs,
+    sample: &mut ChunkSample,
+) -> Option<ChunkRun> {
     let mut reader = HeaderReader { memory, start: 0, words: Vec::new(), reads: 0 };
     let (mut at, mut head) = (start, reader.header(start, true)?[1]);
-    let (mut counts, mut holes) = ([ClassCount::default(); 256], Vec::new());
+    let (mut counts, mut holes, mut sampled) = ([ClassCount::default(); 256], Vec::new(), Vec::new());
     let mut starts = known.range(start..).map(|(&start, _)| start).peekable();
     while reader.reads < RUN_READS {
         while starts.next_if(|&start| start < at).is_some() {}
@@ -85,6 +93,7 @@ fn read_run(memory: &ProcessMemory, start: u64, heap_end: u64, known: &Runs) -> 
             let unaligned = if (at + 16) % 64 == 0 { 0 } else { bytes };
             counts[usize::from(SizeClass::of(size).0)] +=
                 ClassCount { bytes, blocks: 1, mapped: 0, unaligned };
+            sampled.extend(sample.choose((at, size)).then_some((at, size)));
         } else if size_before == size {
             counts[usize::from(SizeClass::HOLES.0)] += ClassCount { bytes, ..ClassCount::default() };
             holes.push(at..at + size);
@@ -94,25 +103,27 @@ fn read_run(memory: &ProcessMemory, start: u64, heap_end: u64, known: &Runs) -> 
         (at, head) = (at + size, next);
     }
     let counts = (0..=255).map(SizeClass).zip(counts).filter(|(_, count)| count.bytes != 0).collect();
-    Some(ChunkRun { end: at, holes_hash: FxBuildHasher.hash_one(&holes[..]), counts })
+    Some(ChunkRun { end: at, holes_hash: FxBuildHasher.hash_one(&holes[..]), counts, sampled })
 }
 
 #[derive(Default)]
 pub(super) struct ChunkCounter {
     known: Runs,
     counts: usize,
+    pub(super) sample: ChunkSample,
 }
 
 impl ChunkCounter {
-    /// Returns `None` if a heap kept changing, is not glibc's, or was not finished by the `deadline`.
+    /// Also returns the chunks that were sampled. Returns `None` if a heap kept changing, is not glibc's, or was not finished by the `deadline`.
     pub(super) fn count(
         &mut self,
         memory: &ProcessMemory,
         heaps: &[HeapSpan],
         free: &[Range<u64>],
         deadline: Instant,
-    ) -> Option<SizeHistogram> {
+    ) -> Option<(SizeHistogram, Vec<Chunk>)> {
         self.counts += 1;
+        self.sample.start_census();
         let mut read = Vec::new();
         let is_whole =
             heaps.iter().try_for_each(|heap| self.read_heap(memory, heap, free, deadline, &mut read));
@@ -120,9 +131,10 @@ impl ChunkCounter {
         for &(class, count) in read.iter().flat_map(|(_, run)| &run.counts) {
             *counts.entry(class).or_default() += count;
         }
+        let sampled = read.iter().flat_map(|(_, run)| &run.sampled).copied().collect();
         let unread = std::mem::take(&mut self.known).into_iter().filter(|_| is_whole.is_none());
         self.known = unread.chain(read).take(MAX_CACHED).collect();
-        is_whole.map(|()| counts)
+        is_whole.map(|()| (counts, sampled))
     }
 
     fn read_heap(
@@ -143,7 +155,9 @@ impl ChunkCounter {
             };
             let known =
                 self.known.remove(&at).filter(|_| !(read.len() + self.counts).is_multiple_of(REREAD_EVERY));
-            if let Some(run) = known.filter(is_unchanged).or_else(|| read_run(memory, at, end, &self.known)) {
+            let mut known = known.filter(is_unchanged);
+            known.iter_mut().for_each(|run| run.sampled.retain(|&chunk| self.sample.choose(chunk)));
+            if let Some(run) = known.or_else(|| read_run(memory, at, end, &self.known, &mut self.sample)) {
                 read.push((std::mem::replace(&mut at, run.end), run));
             } else {
                 // This run's own start may no longer be a chunk, so repeated failures step further back.

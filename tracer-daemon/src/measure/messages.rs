@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 
 use tracer_collect::ledger::{AddressMap, BlockCheck};
-use tracer_model::{Census, Footprint, Pid};
+use tracer_model::{Census, CountedBlock, Footprint, Pid};
 
 /// A process to measure, with what the event loop knew of it when it sent the request.
 pub(crate) struct MeasureTarget {
@@ -41,6 +41,8 @@ pub(crate) enum MeasureEvent {
     /// The live bytes and the resident bytes of each process whose heap probes are off.
     Live(Vec<(Pid, i64, u64)>),
     Counted(Vec<Census>),
+    /// The blocks that a census has sampled in a process, in order of address.
+    Sampled(Pid, Vec<CountedBlock>),
     /// The census of a glibc heap has been given up for now.
     Uncountable,
 }

@@ -4,6 +4,7 @@
 
 mod buffers;
 mod census;
+mod chunk_sample;
 mod chunks;
 mod glibc;
 mod messages;

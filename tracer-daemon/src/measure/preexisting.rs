@@ -59,13 +59,22 @@ impl PreexistingMap {
 
     /// The blocks to which malloc has given mappings of their own.
     pub(super) fn chunks(&self) -> impl Iterator<Item = Range<u64>> {
-        self.0.iter().filter(|(_, kind)| *kind == ZoneKind::Heap).map(|(range, _)| range.clone())
+        self.ranges(ZoneKind::Heap)
+    }
+
+    pub(super) fn ranges(&self, wanted: ZoneKind) -> impl Iterator<Item = Range<u64>> {
+        self.0.iter().filter(move |(_, kind)| *kind == wanted).map(|(range, _)| range.clone())
     }
 
     pub(super) fn kind(&self, address: u64) -> ZoneKind {
         let found = self.0.get(self.0.partition_point(|(range, _)| range.end <= address));
         found.filter(|(range, _)| range.contains(&address)).map_or(ZoneKind::Other, |&(_, kind)| kind)
     }
+}
+
+/// Returns the size of the arena whose pools were found to span a range.
+pub(super) fn arena_bytes(pools: &Range<u64>) -> u64 {
+    (pools.end - pools.start).next_power_of_two()
 }
 
 /// Recognises a malloc chunk or a CPython arena that starts at `at`, and returns its end and its kind.

@@ -90,6 +90,11 @@ impl ProcessMemory {
         Self { swap_check: Some(check), ..Self::open(pid) }
     }
 
+    /// Whether the kernel has let the memory be opened.
+    pub(crate) fn is_open(&self) -> bool {
+        self.file.is_some()
+    }
+
     /// Returns the result of `read`, unless that has met a page in swap and so is incomplete.
     pub(crate) fn unless_swapped<T>(&self, read: impl FnOnce() -> Option<T>) -> Option<T> {
         let before = self.refusals();

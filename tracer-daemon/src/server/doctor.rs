@@ -57,7 +57,7 @@ pub(super) fn unseen_in_any_job() -> Vec<String> {
 fn test_probes(single_uprobes: bool) -> Result<String> {
     let pid = std::process::id();
     let settings = ProbeSettings { ring_bytes: 16 << 20, ..ProbeSettings::default() };
-    let (ring, mut maps, mut uprobes) = programs::load(settings, 1024, single_uprobes)?;
+    let (ring, mut maps, _, mut uprobes) = programs::load(settings, 1024, single_uprobes)?;
     let mut ring = Ring::map(ring)?;
     let view = FsView::of(pid).context("cannot read /proc; mount it")?;
     let code = Libraries::default().scan(pid, &Arc::new(view));

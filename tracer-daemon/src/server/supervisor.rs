@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use leakline_proto::convert::encode;
 use leakline_proto::v1::StartTraceRequest;
 use leakline_proto::v1::start_trace_request::Clock;
@@ -112,7 +113,10 @@ impl Supervisor {
         };
         let (ring, probes, no_probes) =
             match programs::load(settings, sizes.files, self.options.single_uprobes) {
-                Ok((ring, maps, uprobes)) => (Some(ring), Some(Arc::new(Probes::new(maps, uprobes))), None),
+                Ok((ring, maps, costs, uprobes)) => {
+                    let probes = Probes::new(maps, costs, uprobes).context("cannot start a thread")?;
+                    (Some(ring), Some(Arc::new(probes)), None)
+                }
                 Err(error) if sampler_ring.is_some() || kernel_support::check_privileges().is_err() => {
                     (None, None, Some(format!("{error:#}")))
                 }

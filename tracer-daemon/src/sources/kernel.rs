@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use tracer_model::Pid;
 
 use crate::ipc::client;
-use crate::ipc::requests::{Counts, ProbeGroup, ProbeRequest, ProcessChange, Rates, Request};
+use crate::ipc::requests::{Counts, ProbeGroup, ProbeRequest, ProcessChange, Rates, Request, Spending};
 use crate::process::files;
 
 pub(crate) struct Ring {
@@ -68,9 +68,10 @@ impl Controls {
         ask(ProbeRequest::Counts)
     }
 
-    /// The seconds that all probes have added to the job, and the part of that which is due to tensors.
-    pub(crate) fn spent(&self) -> [f64; 2] {
-        ask(ProbeRequest::Spent)
+    /// Returns what the probes have cost. The broker removes a group's probes if that passes its limit before the
+    /// next call.
+    pub(crate) fn spend(&self, limits: [f64; 2]) -> Spending {
+        ask(ProbeRequest::Spend(limits.map(|limit| limit.is_finite().then_some(limit))))
     }
 }
 

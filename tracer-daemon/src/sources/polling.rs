@@ -101,10 +101,27 @@ pub(crate) fn notice(cause: &str, is_sampled: bool) -> Notice {
         true => {
             "page cache, raw system calls, and the lines that use a GPU or copy or fill pages are not seen"
         }
-        false => {
-            "this shows which process and which kind of memory grows, but no line; `leakline run` names it without them"
+        false => "this names the variable and the line that keep memory, but not the line that allocates it",
+    };
+    NoticeCode::NoProbes
+        .with(format!("Without kernel probes, {unseen}. Cause: {}.", cause.trim_end_matches('.')))
+}
+
+/// Says why the job's own user may not read its memory, and what to do about it.
+pub(crate) fn unreadable_notice() -> Notice {
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let remedy = match scope.trim() {
+        "1" => {
+            "The kernel's Yama setting lets only a process's ancestors read it. Start the job with `leakline run`, \
+             attach with sudo, or have an administrator run `sysctl kernel.yama.ptrace_scope=0`"
+        }
+        _ => {
+            "A container or a security module forbids it. Attach from inside the job's container and give that \
+             the capability SYS_PTRACE, attach as root on the host, or start the job with `leakline run`"
         }
     };
-    let message = format!("Without kernel probes, {unseen}. Cause: {}.", cause.trim_end_matches('.'));
-    Notice { code: NoticeCode::NoProbes, message, weakens_evidence: !is_sampled }
+    let message = format!(
+        "The job's memory cannot be read, so only its size is followed and no line is named. {remedy}."
+    );
+    NoticeCode::HeapUnseen.with(message)
 }

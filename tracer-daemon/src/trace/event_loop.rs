@@ -11,6 +11,7 @@ use super::pipeline::Pipeline;
 use super::{holders, request};
 use crate::epochs::ClockChoice;
 use crate::error::RequestError;
+use crate::job::prober::EpochCall;
 use crate::job::table::{BRIEF_NS, KernelProbes};
 use crate::process::root::RootProcess;
 use crate::sources::kernel::Ring;
@@ -47,7 +48,11 @@ impl EventLoop {
         setup: &TraceSetup,
     ) -> Result<Self, RequestError> {
         let (pid, mut config) = (root.pid, request::check(setup, root, client_pid)?);
-        let epoch_call = if let ClockChoice::Call(name) = &config.clock { Some(name.clone()) } else { None };
+        let epoch_call = match &config.clock {
+            ClockChoice::Call(name) => EpochCall::Named(name.clone()),
+            ClockChoice::Detect => EpochCall::Loader,
+            _ => EpochCall::None,
+        };
         let kernel = setup.no_probes.is_none().then(|| KernelProbes::start(epoch_call)).transpose()?;
         let no_probes =
             setup.no_probes.as_ref().map(|cause| polling::notice(cause, config.sampler.is_some()));
@@ -55,6 +60,7 @@ impl EventLoop {
         let started_ns = now_ns();
         let polling = kernel.is_none().then(|| Polling::new(pid, config.sampler.is_some()));
         let (mut pipeline, snapshot) = Pipeline::new(&mut config, kernel, setup, spool, started_ns)?;
+        pipeline.renew_limits();
         if pipeline.tracker.add_process(pid, started_ns) {
             pipeline.tracker.job.await_probes();
         }
@@ -67,7 +73,11 @@ impl EventLoop {
             pipeline.tracker.add_process(child, started_ns);
         }
         pipeline.begin(snapshot, setup.salt);
-        no_probes.into_iter().for_each(|notice| pipeline.publisher.notify(notice));
+        let unreadable = pipeline.tracker.job.processes.get(&pid).filter(|root| !root.memory.is_open());
+        no_probes
+            .into_iter()
+            .chain(unreadable.map(|_| polling::unreadable_notice()))
+            .for_each(|notice| pipeline.publisher.notify(notice));
         tracing::info!("started");
         let deadline_ns = config.duration.map(|duration| started_ns + duration.as_nanos() as u64);
         let (root, sampler_copy) = (config.root, Vec::new());

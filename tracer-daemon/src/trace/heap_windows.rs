@@ -1,12 +1,11 @@
-//! Keeps the heap probes within the budget. They stay on while the burst lasts, and then come on only in windows.
+//! Keeps the heap probes within the budget. They stay on while they are cheap, and otherwise come on only in windows.
 
-use rustc_hash::FxHashMap;
 use tracer_collect::overhead::budget::Budget;
 use tracer_collect::overhead::probe_schedule::{ProbeSchedule, WindowPlan, WindowResult};
-use tracer_host::process::cpu_seconds;
 use tracer_model::budget::BudgetLimit;
 use tracer_model::{NoticeCode, Overhead, Pid};
 
+use super::job_clock::JobClock;
 use super::tracker::Tracker;
 use crate::job::table::Job;
 use crate::measure::MeasureEvent;
@@ -20,8 +19,6 @@ const MIN_PILE_UP: u64 = 16 << 20;
 const MAX_TENSOR_RESERVE: f64 = 2.0;
 /// The slow removal of probes can explain that the budget is exceeded by this many seconds.
 const MAX_OVERDRAFT: f64 = 2.0;
-/// The CPU times are read less often by this much for each process, since one takes about 30 microseconds.
-const PAUSE_PER_PROCESS_NS: u64 = 6_000_000;
 
 struct HeapWindow {
     plan: WindowPlan,
@@ -35,16 +32,12 @@ struct HeapWindow {
 #[derive(Default)]
 pub(super) struct HeapWindows {
     pub(super) budget: Budget,
+    clock: JobClock,
     schedule: ProbeSchedule,
     open: Option<HeapWindow>,
     count: u64,
     /// When the first heap lost its probes, in seconds of the trace.
     estimated_since: Option<f64>,
-    /// The job's CPU time during the trace.
-    cpu_seconds: f64,
-    /// Each process's CPU time when it was last read, which was at `accrued_ns`.
-    last_cpu: FxHashMap<Pid, f64>,
-    accrued_ns: u64,
     /// The size of the largest pile-up whose sites are known.
     explained_pile_up: u64,
 }
@@ -59,6 +52,7 @@ impl HeapWindows {
         Overhead {
             added_seconds: self.budget.spent + sampling_seconds,
             running_seconds: self.budget.running,
+            delay_seconds: self.budget.delay,
             windows: self.count,
             estimated_since: self.estimated_since,
         }
@@ -66,22 +60,27 @@ impl HeapWindows {
 
     /// Raises the budget by its share of the time for which the job has run.
     pub(super) fn accrue(&mut self, tracker: &Tracker, now_ns: u64) {
-        if now_ns < self.accrued_ns + PAUSE_PER_PROCESS_NS * self.last_cpu.len() as u64 {
-            return;
-        }
-        self.accrued_ns = now_ns;
-        let times = tracker.job.processes.keys().filter_map(|&pid| Some((pid, cpu_seconds(pid)?)));
-        let before = std::mem::replace(&mut self.last_cpu, times.collect());
-        let gains = self.last_cpu.iter().filter_map(|(pid, now)| Some((now - before.get(pid)?).max(0.0)));
-        self.cpu_seconds += gains.sum::<f64>();
-        self.budget.advance(tracker.seconds(now_ns), self.cpu_seconds);
+        let times = self.clock.read(tracker.job.processes.keys().copied(), tracker.seconds(now_ns));
+        times.into_iter().for_each(|times| self.budget.advance(times));
     }
 
-    /// Takes the seconds that all probes have cost so far, and turns the heap probes off if the burst is used up.
-    pub(super) fn charge(&mut self, spent: f64, job: &mut Job) {
+    /// Takes the seconds that all probes have cost so far, and turns the heap probes off if that is too much.
+    /// `were_removed` says that the broker has done so already.
+    pub(super) fn charge(&mut self, spent: f64, were_removed: bool, tracker: &mut Tracker, now_ns: u64) {
         self.budget.spent = spent;
-        if !job.is_throttled && !self.budget.allows_constant_probes(0.0) {
-            job.throttle();
+        if !tracker.job.is_throttled && (were_removed || !self.budget.allows_constant_probes(0.0)) {
+            tracker.job.throttle();
+        } else if were_removed {
+            self.close_window(tracker, now_ns);
+        }
+    }
+
+    /// Returns the seconds that the heap probes which are on may still cost.
+    pub(super) fn allowance(&self, job: &Job) -> f64 {
+        match &self.open {
+            Some(window) => window.spend_limit - self.budget.spent,
+            None if job.is_throttled => 0.0,
+            None => self.budget.left_for_constant_probes(0.0),
         }
     }
 
@@ -89,7 +88,10 @@ impl HeapWindows {
     /// moment to stop, because the same blocks are in flight as at the other ends of epochs.
     pub(super) fn plan_next_epoch(&mut self, tracker: &mut Tracker, now_ns: u64) {
         let cost = self.budget.end_epoch();
-        if !tracker.job.is_throttled && !self.budget.allows_constant_probes(cost) {
+        if tracker.job.kernel.is_some()
+            && !tracker.job.is_throttled
+            && !self.budget.allows_constant_probes(cost)
+        {
             tracker.job.throttle();
             self.start_estimates(tracker, now_ns);
         }
@@ -133,8 +135,7 @@ impl HeapWindows {
             tracker.job.notices.push(NoticeCode::OverBudget.with(message));
         }
         let Some(HeapWindow { plan, opened_ns, opened_ms, spend_limit }) = self.open else {
-            let balance =
-                self.budget.balance() - tensor_balance.unwrap_or(0.0).clamp(0.0, MAX_TENSOR_RESERVE);
+            let balance = self.budget.available(tensor_balance.unwrap_or(0.0).clamp(0.0, MAX_TENSOR_RESERVE));
             return if tracker.job.is_throttled {
                 self.open_window(tracker, balance, now_ns)
             };
@@ -152,7 +153,9 @@ impl HeapWindows {
     }
 
     fn open_window(&mut self, tracker: &mut Tracker, balance: f64, now_ns: u64) {
-        let Some(plan) = self.schedule.next_window(balance, now_ns) else { return };
+        let Some(plan) = self.schedule.next_window(balance, self.budget.most_at_once() / 2.0, now_ns) else {
+            return;
+        };
         if tracker.job.open_window(&plan).is_none() {
             return self.schedule.forget(plan.pid);
         }
@@ -190,6 +193,7 @@ impl HeapWindows {
         match event {
             MeasureEvent::Holes(pid, holes) => ledger.set_holes(pid, &holes),
             MeasureEvent::Freed(pid, blocks) => ledger.mark_freed(pid, &blocks),
+            MeasureEvent::Sampled(pid, blocks) => ledger.set_counted(pid, blocks),
             MeasureEvent::Live(levels) => {
                 for (pid, live, resident) in levels.into_iter().filter(|it| job.processes.contains_key(&it.0))
                 {
@@ -199,7 +203,7 @@ impl HeapWindows {
             }
             MeasureEvent::Uncountable => {
                 let message = "A heap could not be counted by size, because it is in swap, too large or too busy. Only its \
-                     total is followed while the heap probes are off. Raise --burst or --budget, or use `leakline run`.";
+                     total is followed while it has no probes. Use `leakline run`, or as root raise --burst.";
                 job.notices.push(NoticeCode::HeapUncounted.with(message));
             }
             MeasureEvent::Counted(censuses) => {

@@ -11,6 +11,7 @@ mod epochs;
 mod event_loop;
 mod heap_windows;
 mod holders;
+mod job_clock;
 mod pipeline;
 mod publisher;
 mod request;

@@ -20,10 +20,14 @@ use super::tracker::Tracker;
 use super::{allocations, holders};
 use crate::epochs::{ClockChoice, EpochEvent};
 use crate::holder::worker::HolderWorker;
+use crate::ipc::requests::Spending;
 use crate::job::table::KernelProbes;
 use crate::measure::MeasureWorker;
 use crate::sources::record::Record;
 use crate::spool;
+
+/// Probes may cost this many seconds more than they are allowed before the broker removes them itself.
+const GRACE: f64 = 0.03;
 
 pub(super) struct Pipeline {
     pub(super) tracker: Tracker,
@@ -31,6 +35,8 @@ pub(super) struct Pipeline {
     pub(super) sampling: Sampling,
     heap_windows: HeapWindows,
     tensor_windows: TensorWindows,
+    /// The latest [`Spending::seconds`].
+    spent: [f64; 2],
     epoch: OpenEpoch,
     pub(super) measurer: MeasureWorker,
     pub(super) holders: Option<HolderWorker>,
@@ -73,6 +79,7 @@ impl Pipeline {
             sampling: Sampling::new(config.sampler.take()),
             heap_windows,
             tensor_windows: TensorWindows::default(),
+            spent: [0.0; 2],
             epoch: OpenEpoch::first(
                 config.epochs,
                 config.is_multi_node && !snapshot.fixed_intervals,
@@ -247,14 +254,34 @@ impl Pipeline {
         }
     }
 
+    /// Tells the broker at which cost to remove the probes if this thread is held up. Returns their cost so far.
+    pub(super) fn renew_limits(&self) -> Option<Spending> {
+        let (heap, job) = (&self.heap_windows, &self.tracker.job);
+        let allowances = [heap.allowance(job), self.tensor_windows.allowance(&heap.budget)];
+        Some(
+            job.kernel
+                .as_ref()?
+                .controls
+                .spend([0, 1].map(|at| self.spent[at] + allowances[at].max(0.0) + GRACE)),
+        )
+    }
+
     /// Charges the budget with what the probes have cost, and turns probes on and off to match.
     pub(super) fn enforce_budget(&mut self, now_ns: u64, is_slow_poll: bool) {
-        let Some([spent, on_tensors]) = self.tracker.job.kernel.as_ref().map(|it| it.controls.spent()) else {
+        self.tracker.advance(now_ns);
+        let Some(Spending { seconds: [on_heap, on_tensors], were_removed }) = self.renew_limits() else {
+            self.heap_windows.start_estimates(&mut self.tracker, now_ns);
             return;
         };
-        self.tracker.advance(now_ns);
-        self.heap_windows.charge(spent, &mut self.tracker.job);
-        self.tensor_windows.update(on_tensors, &self.heap_windows.budget, &mut self.tracker, now_ns);
+        self.spent = [on_heap, on_tensors];
+        self.heap_windows.charge(on_heap + on_tensors, were_removed[0], &mut self.tracker, now_ns);
+        self.tensor_windows.update(
+            on_tensors,
+            were_removed[1],
+            &self.heap_windows.budget,
+            &mut self.tracker,
+            now_ns,
+        );
         if self.heap_windows.start_estimates(&mut self.tracker, now_ns) {
             // This tick takes the first census, from which changes are measured.
             self.tick(now_ns);
@@ -361,11 +388,11 @@ impl Pipeline {
             unlisted_refusals: self.devices.unlisted_ooms,
             ..stacks.counters
         };
-        let (rates, has_sources) = (&mut self.sampling.rates, job.kernel.is_some() || job.expects_sampler);
+        let rates = &mut self.sampling.rates;
         let mut span = Span {
             end_seconds: self.tracker.seconds(self.epoch.advance(time_ns)),
             counters,
-            overhead: has_sources.then(|| self.heap_windows.overhead(rates.spent)),
+            overhead: Some(self.heap_windows.overhead(rates.spent)),
             step: clock.step(),
             devices,
             has_unread_cache: job.processes.values().any(has_unread_cache),

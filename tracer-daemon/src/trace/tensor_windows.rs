@@ -82,10 +82,29 @@ impl TensorWindows {
         Some(budget.tensor_limit(since) - (self.spent - before))
     }
 
+    /// Returns the seconds that the tensor probes which are on may still cost.
+    pub(super) fn allowance(&self, budget: &Budget) -> f64 {
+        let first = || budget.left_for_constant_probes(0.0).max(0.0) + budget.tensor_limit(budget.running);
+        let in_window = self.open.as_ref().map_or(0.0, |window| window.spend_limit - self.spent);
+        self.balance(budget).unwrap_or_else(first).max(in_window)
+    }
+
     /// Takes the seconds that these probes have cost so far, and opens or closes a window to match.
-    pub(super) fn update(&mut self, spent: f64, budget: &Budget, tracker: &mut Tracker, now_ns: u64) {
+    /// `were_removed` says that the broker has removed them all.
+    pub(super) fn update(
+        &mut self,
+        spent: f64,
+        were_removed: bool,
+        budget: &Budget,
+        tracker: &mut Tracker,
+        now_ns: u64,
+    ) {
         self.spent = spent;
-        if tracker.job.is_throttled {
+        if were_removed {
+            self.throttle(tracker);
+            tracker.job.replace_tensor_probes();
+        }
+        if tracker.job.is_throttled || were_removed {
             self.start.get_or_insert((budget.running, spent));
         }
         let Some(balance) = self.balance(budget) else { return };
@@ -96,7 +115,9 @@ impl TensorWindows {
         self.searches.retain(|pid, _| processes.get(pid).is_some_and(|process| process.gpus.is_windowed));
         // Totals that are read from outside need no window, and a long window gives several floors.
         apply_floors_if_due(&mut self.floor_ns, tracker, now_ns);
-        if let Some(window) = self.open.take_if(|it| spent >= it.spend_limit || now_ns >= it.closes_ns) {
+        if let Some(window) =
+            self.open.take_if(|it| were_removed || spent >= it.spend_limit || now_ns >= it.closes_ns)
+        {
             self.balance_left = balance.max(0.0);
             self.close_window(&window, tracker, now_ns);
         } else if self.open.is_none() {

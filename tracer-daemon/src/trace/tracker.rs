@@ -136,7 +136,7 @@ impl Tracker {
         if self.clock.watches_python()
             && let Some(frames) = self.stacks.python_frames_of(id)
         {
-            self.clock.on_stack(event.pid, record.thread(), &frames, event.time_ns);
+            self.clock.on_stack(event.pid, record.thread(), &frames, event.call, event.time_ns);
         }
         id
     }
@@ -145,7 +145,6 @@ impl Tracker {
     pub(super) fn python_stack(&mut self, record: &Record<'_>) {
         let event = record.event;
         let Some(process) = self.job.at_event(event.pid, event.time_ns) else { return };
-        process.thread_state = event.address;
         if event.call == Call::None {
             process.last_writer = Some((record.thread(), event.address));
         }
@@ -158,7 +157,7 @@ impl Tracker {
         if self.clock.watches_python()
             && let Some(frames) = self.stacks.python_frames(record.source_id())
         {
-            self.clock.on_stack(event.pid, record.thread(), &frames, event.time_ns);
+            self.clock.on_stack(event.pid, record.thread(), &frames, event.call, event.time_ns);
         }
     }
 

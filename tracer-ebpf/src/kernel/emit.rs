@@ -111,7 +111,7 @@ pub(crate) fn with_stacks(traced: &mut Traced, event: &mut Event, registers: *co
 
 /// Adds the time since an event was made to the cost of copying stacks.
 #[inline(always)]
-pub(crate) fn charge_since(event: &Event) {
+fn charge_since(event: &Event) {
     // SAFETY: the helper has no preconditions.
     let passed = unsafe { bpf_ktime_get_ns() }.wrapping_sub(event.time_ns);
     charge(Cost::StackNanosecond, passed.min(MAX_STACK_NS));
@@ -122,7 +122,7 @@ pub(crate) fn charge_since(event: &Event) {
 
 /// Publishes the thread's Python frames, if it has any, and notes that in `event`.
 #[inline(never)]
-pub(crate) fn python_stack(traced: &mut Traced, event: &mut Event) {
+fn python_stack(traced: &mut Traced, event: &mut Event) {
     let layout = &traced.process.python;
     if layout.thread_id == 0 {
         return;

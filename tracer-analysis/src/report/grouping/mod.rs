@@ -127,9 +127,10 @@ fn combine(mut lines: Vec<Finding>) -> Finding {
 
 impl Finding {
     /// Whether the site is only the line that first wrote to a page of small objects. Short-lived objects often do
-    /// that, so the line that keeps is the only one that is known.
+    /// that, so the line that keeps is the only one that is known. So it is where no allocation was seen at all.
     fn is_site_doubtful(&self) -> bool {
-        self.cause == Cause::PythonObjects && self.kept_at().is_some_and(|line| !self.stack.contains(line))
+        (self.cause == Cause::PythonObjects || self.site.is_none())
+            && self.kept_at().is_some_and(|line| !self.stack.contains(line))
     }
 
     /// Whether its blocks are known to be a holder's.

@@ -20,7 +20,7 @@ pub(crate) fn doubt(reason: &Doubt) -> String {
         ),
         Doubt::EpochsStopped => "The job's epochs stopped long before the trace ended. If you gave --epoch-regex, see that \
              the text it matches differs in every epoch. Otherwise trace for longer, or mark shorter epochs.".into(),
-        Doubt::AllocationsUnseen => "The job's allocations were not seen, so a leak cannot be told from heap holes or ruled \
+        Doubt::AllocationsUnseen => "The job's heap could not be read, so a leak cannot be told from heap holes or ruled \
              out. Start the job with `leakline run`, or attach as root.".into(),
         Doubt::TensorsUnseen => "A framework's tensors could not be followed, so a leak of them cannot be ruled out. See the note below.".into(),
         Doubt::TooFewReadings => "The GPU's tensors have been counted too few times for a verdict. Trace more epochs, or as root raise --budget.".into(),

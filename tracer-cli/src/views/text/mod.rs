@@ -99,6 +99,9 @@ fn breakdown(report: &Report) -> Option<String> {
 }
 
 fn overhead(cost: Overhead) -> String {
+    if cost.added_seconds == 0.0 && cost.estimated_since.is_some() {
+        return "The heap was counted by size from outside the job, so its figures are estimates.".into();
+    }
     let mut text = format!("Tracing added about {}", duration(cost.added_seconds));
     if cost.running_seconds >= 1.0 {
         text += &format!(" ({:.1}%)", 100.0 * cost.added_seconds / cost.running_seconds);
@@ -132,7 +135,7 @@ pub(super) fn footer(report: &Report) -> Vec<String> {
     let source = match (report.clock, report.pace.steps) {
         (Clock::Interval, _) if report.epochs.is_empty() => String::new(),
         (Clock::Steps, Some(steps)) => format!(" of {}", plural(steps.round() as u64, "step")),
-        (Clock::Interval, _) => format!(" of {}", duration(report.pace.seconds)),
+        (Clock::Interval, _) => format!(" of {}", duration(report.pace.traced_seconds)),
         (clock, _) => format!(", from {},", clock_name(clock)),
     };
     let ram =

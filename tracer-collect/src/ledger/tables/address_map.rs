@@ -43,18 +43,13 @@ pub struct AddressMap {
     released: SizeHistogram,
 }
 
-fn mapped(bytes: u64, blocks: i64) -> (SizeClass, ClassCount) {
-    let sum = (bytes as i64).saturating_mul(blocks);
-    (SizeClass::of(bytes), ClassCount { bytes: sum, blocks, mapped: sum, unaligned: 0 })
-}
-
 impl AddressMap {
     /// A mapping of this size takes far longer to fill than its stack takes to copy. So such a chunk always
     /// has a stack, and is counted in the ledger rather than in the heap census.
     pub const HUGE: u64 = 8 << 20;
 
     pub(crate) fn free_preexisting(&mut self, bytes: u64) {
-        let (class, count) = mapped(bytes, -1);
+        let (class, count) = ClassCount::mapped(bytes, -1);
         *self.released.entry(class).or_default() += count;
     }
 
@@ -66,7 +61,7 @@ impl AddressMap {
     /// Counts the blocks that are mappings of their own. Only the change between two snapshots is meaningful.
     pub fn chunks(&self) -> impl Iterator<Item = (SizeClass, ClassCount)> {
         let released = self.released.iter().map(|(&class, &count)| (class, count));
-        self.chunk_zones().map(|(range, _)| mapped(range.end - range.start, 1)).chain(released)
+        self.chunk_zones().map(|(range, _)| ClassCount::mapped(range.end - range.start, 1)).chain(released)
     }
 
     pub(crate) fn len(&self) -> usize {

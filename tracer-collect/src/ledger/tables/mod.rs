@@ -3,6 +3,7 @@
 pub(crate) mod address_map;
 pub(crate) mod blocks;
 pub(crate) mod changes;
+pub(crate) mod counted;
 pub(crate) mod driver;
 pub(crate) mod floor_history;
 pub(crate) mod intervals;

@@ -103,8 +103,9 @@ impl ProbeSchedule {
         self.pile.take_if(|pile| pile.0 == pid);
     }
 
-    /// Returns the window to open now, if one is due and `balance` seconds can pay for it.
-    pub fn next_window(&self, balance: f64, now_ns: u64) -> Option<WindowPlan> {
+    /// Returns the window to open now, if one is due and `balance` seconds can pay for it. No window
+    /// waits for more than `most` seconds.
+    pub fn next_window(&self, balance: f64, most: f64, now_ns: u64) -> Option<WindowPlan> {
         let growing = || self.classes.iter().filter(|(_, growth)| growth.is_candidate(now_ns));
         // The balance is saved for the largest class even between its rises, unless it has stopped growing.
         let is_live = |growth: &GrowingClass| {
@@ -134,7 +135,7 @@ impl ProbeSchedule {
             }
         };
         let factor = 1u32 << tries.min(MAX_DOUBLINGS);
-        let min_balance = FIRST_MIN_BALANCE * f64::from(factor);
+        let min_balance = (FIRST_MIN_BALANCE * f64::from(factor)).min(most);
         let (length_ns, peak_rss) = (FIRST_LENGTH_NS * u64::from(factor.min(16)), self.peak_rss(pid));
         let plan = WindowPlan { pid, class, sizes, probe_set, min_balance, length_ns, peak_rss };
         (balance >= min_balance).then_some(plan)
@@ -188,9 +189,9 @@ mod tests {
             if time % 3 == 0 {
                 let count = ClassCount { bytes: level(time) << 20, ..ClassCount::default() };
                 let histogram = Some([(SizeClass::of(1 << 20), count)].into());
-                schedule.feed_census(&Census { pid: 1, exec_id: 0, histogram }, time as u64 * TENTH);
+                schedule.feed_census(&Census { pid: 1, histogram, ..Census::default() }, time as u64 * TENTH);
             }
-            let plan = schedule.next_window(100.0, time as u64 * TENTH);
+            let plan = schedule.next_window(100.0, 100.0, time as u64 * TENTH);
             plan.inspect(|plan| {
                 schedule.window_closed(plan, time as u64 * TENTH..(time as u64 + 2) * TENTH, |_| {
                     if finds(time) { WindowResult::Enough } else { WindowResult::Nothing }
@@ -230,14 +231,14 @@ mod tests {
             if time % 25 == 0 {
                 let count = ClassCount { bytes: (level(time) << 20) as i64, ..ClassCount::default() };
                 schedule.feed_census(
-                    &Census { pid: 1, exec_id: 0, histogram: Some([(SizeClass(69), count)].into()) },
+                    &Census { pid: 1, histogram: Some([(SizeClass(69), count)].into()), ..Census::default() },
                     time * TENTH,
                 );
             }
             if let Some(plan) = open.take() {
                 schedule.window_closed(&plan, (time - 1) * TENTH..time * TENTH, |_| WindowResult::Nothing);
             }
-            open = schedule.next_window(100.0, time * TENTH).filter(|_| opened.len() < 2);
+            open = schedule.next_window(100.0, 100.0, time * TENTH).filter(|_| opened.len() < 2);
             opened.extend(open.map(|plan| (time, plan.probe_set)));
         }
         assert_eq!(opened, [(597, ProbeSet::Aligned), (598, ProbeSet::All)]);

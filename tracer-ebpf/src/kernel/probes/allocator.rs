@@ -44,7 +44,7 @@ fn publish(traced: &mut Traced, mut event: Event, registers: *mut Registers) {
     let place = &raw mut event;
     // SAFETY: the source is valid and is the destination, and the helper copies it word by word.
     unsafe { generated::bpf_probe_read_kernel(place.cast(), size_of::<Event>() as u32, place.cast()) };
-    if matches!(event.kind, EventKind::Alloc | EventKind::DeviceOom) {
+    if matches!(event.kind, EventKind::Alloc | EventKind::DeviceOom | EventKind::StackOnly) {
         emit::with_stacks(traced, &mut event, registers);
     } else {
         emit::without_wakeup(&event);
@@ -56,8 +56,11 @@ fn entered(registers: *mut Registers) -> Option<()> {
     let (mut traced, cookie) = (Traced::current()?, cookie(registers));
     let (call, layer) = (Call::from_cookie(cookie), Layer::Heap);
     charge(Cost::of_trap(cookie), 1);
-    if call.is_device() {
-        let event = devices::entered(&traced, cookie, registers)?;
+    if call.is_device() || call == Call::Seed && traced.settings.observe_loaders != 0 {
+        let event = match call {
+            Call::Seed => emit::event(&traced, EventKind::StackOnly, call, 0, 0),
+            _ => devices::entered(&traced, cookie, registers)?,
+        };
         publish(&mut traced, event, registers);
         return None;
     }
@@ -132,7 +135,7 @@ fn returned(registers: *mut Registers) -> Option<()> {
     let _ = OPEN_CALLS.remove(layer.key(traced.tid));
     let result = register(registers, Registers::RESULT);
     let event = match layer {
-        Layer::Heap => alloc_event(&mut traced, &open, result),
+        Layer::Heap => alloc_event(&traced, &open, result),
         _ => devices::returned(&traced, &open, result as u32),
     };
     publish(&mut traced, event?, registers);
@@ -141,7 +144,7 @@ fn returned(registers: *mut Registers) -> Option<()> {
 
 /// Returns the event of a call to the malloc family, if it needs stacks.
 #[inline(always)]
-fn alloc_event(traced: &mut Traced, open: &OpenCall, result: u64) -> Option<Event> {
+fn alloc_event(traced: &Traced, open: &OpenCall, result: u64) -> Option<Event> {
     let call = Call::from_cookie(open.cookie);
     let address = match call {
         Call::PosixMemalign if result as u32 == 0 => UserMemory.word(open.pointer),
@@ -156,16 +159,8 @@ fn alloc_event(traced: &mut Traced, open: &OpenCall, result: u64) -> Option<Even
         return None;
     }
     let sample_log2 = sampling::sample_log2(open.size, traced.settings.block_sample_log2);
-    let mut event = emit::event(traced, EventKind::Alloc, call, address, open.size);
+    let event = emit::event(traced, EventKind::Alloc, call, address, open.size);
     let sizes = traced.process.wanted_sizes;
     let is_wanted = sizes == 0 || sampling::is_wanted(open.size, sizes);
-    if is_wanted && sampling::is_sampled(address, traced.settings.salt, sample_log2) {
-        return Some(event);
-    }
-    if call == Call::PosixMemalign && open.size == 8 && traced.settings.observe_loaders != 0 {
-        // A DataLoader draws its seed into such a tensor each time it starts.
-        emit::python_stack(traced, &mut event);
-        emit::charge_since(&event);
-    }
-    None
+    (is_wanted && sampling::is_sampled(address, traced.settings.salt, sample_log2)).then_some(event)
 }
