@@ -27,6 +27,8 @@ pub enum Clock {
     Curve,
     /// Equal numbers of steps, by the job's own counter.
     Steps,
+    /// Each time a Python variable such as `epoch` changes.
+    Variable,
 }
 
 impl Clock {

@@ -91,7 +91,7 @@ same_variants!(Language as Language: Native, Python);
 same_variants!(FrameRole as Role: Plain, Program, Interpreter, Allocator, Editable);
 same_variants!(OwnerKind as OwnerKind: Native, Garbage, Extension, Threads);
 same_variants!(StackEnd as StackEnd: Root, TooDeep, NoUnwindInfo, UnknownCode, NotCopied);
-same_variants!(Clock as Clock: Interval, Output, Buffer, Log, Call, Manual, Restart, Loader, Curve, Steps);
+same_variants!(Clock as Clock: Interval, Output, Buffer, Log, Call, Manual, Restart, Loader, Curve, Steps, Variable);
 same_variants!(Limit as Limit: Machine, Cgroup, DevShm, Device);
 same_variants!(Ending as Ending: Done, Stopped, JobEnded, Failed, Yielded);
 same_variants!(Root as Root: Global, Local, Interpreter, NativeGlobal, Thread);

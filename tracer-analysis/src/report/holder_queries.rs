@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use tracer_model::frame_rank::{self, FrameRank};
-use tracer_model::{Amount, Hint, HolderQuery, Pool, StackId};
+use tracer_model::{Amount, Hint, HolderQuery, Pool, SizeClass, StackId};
 
 use super::forecast::Pace;
 use crate::constants::{MIN_EPOCHS, MIN_GROWTH};
@@ -22,10 +22,13 @@ const REPLACED_SHARE: f64 = 0.1;
 const EARLY_EPOCHS: usize = 4 * MIN_EPOCHS;
 const EARLY_RISES: usize = 2;
 
-/// Whether the daemon knows some of a site's blocks. It knows those of a size class from its censuses of the heap.
+/// Whether the daemon may know some of a site's blocks. Its censuses show those of a size class and of a pile.
 fn has_blocks(group: &SiteGroup<'_>) -> bool {
-    group.site.is_named()
-        || matches!(group.site, Site::Sized(_)) && group.parts.iter().all(|it| it.pool == Pool::Heap)
+    match group.site {
+        Site::Sized(_) => group.parts.iter().all(|part| part.pool == Pool::Heap),
+        Site::Unknown => group.kind == GroupKind::Hint(Hint::AtPeak),
+        site => site.is_named(),
+    }
 }
 
 /// Returns the site of a finding whose memory something must be keeping.
@@ -73,6 +76,7 @@ struct Queries<'a> {
     boundaries: &'a Boundaries<'a>,
     epoch_seconds: f64,
     stacks: FxHashMap<Site<'a>, Vec<StackId>>,
+    largest_pile: Option<Site<'a>>,
 }
 
 impl Queries<'_> {
@@ -87,6 +91,10 @@ impl Queries<'_> {
         let has = |parts: &[StackHistory<'_>], id| parts.binary_search_by_key(&id, |part| part.stack).is_ok();
         stacks.retain(|&id| has(&raw.parts, id) || !has(&group.parts, id));
         stacks.push(stack);
+        // A pile has new blocks in each epoch, and most of those that a census meets are its largest line's.
+        if pool == Pool::Hint(Hint::AtPeak) && self.largest_pile == Some(group.site) {
+            stacks.extend((0..=u8::MAX).map(|class| StackId::for_class(SizeClass(class))));
+        }
         stacks.sort_unstable();
         stacks.dedup();
         let pile_up = (raw.cause == Cause::PileUp).then_some(raw.trend.bytes as u64);
@@ -114,11 +122,13 @@ impl Queries<'_> {
 
 /// Returns the holder queries for a trace as it stands, most important first.
 pub fn of(timeline: &Timeline) -> Vec<HolderQuery> {
-    let boundaries = Boundaries::of(timeline);
+    let judged = Boundaries::of(timeline);
     let groups = sites::groups(timeline);
-    let mut findings = verdict::analyze(&boundaries, &groups).findings;
+    let mut findings = verdict::analyze(&judged, &groups).findings;
     findings.retain(|raw| held_site(raw).is_some() && raw.cause != Cause::Spike);
-    let mut early = early(&boundaries, &groups);
+    let boundaries = judged.by_ticks().filter(|_| findings.is_empty());
+    let boundaries = boundaries.as_ref().unwrap_or(&judged);
+    let mut early = early(boundaries, &groups);
     early.retain(|raw| {
         !findings.iter().any(|firm| firm.group.zip(raw.group).is_some_and(|(a, b)| std::ptr::eq(a, b)))
     });
@@ -126,8 +136,10 @@ pub fn of(timeline: &Timeline) -> Vec<HolderQuery> {
     for id in timeline.names.stack_ids().filter(|_| !findings.is_empty() || !early.is_empty()) {
         stacks.entry(Site::of(id, timeline.names.site(id))).or_default().push(id);
     }
+    let largest_pile =
+        findings.iter().find(|raw| raw.cause == Cause::PileUp).and_then(|raw| Some(raw.group?.site));
     let queries =
-        Queries { boundaries: &boundaries, epoch_seconds: Pace::of(&boundaries).traced_seconds, stacks };
+        Queries { boundaries, epoch_seconds: Pace::of(boundaries).traced_seconds, stacks, largest_pile };
     let all = findings.iter().map(|raw| (raw, false)).chain(early.iter().map(|raw| (raw, true)));
     all.filter_map(|(raw, is_early)| queries.query(raw, is_early)).take(MAX_QUERIES).collect()
 }

@@ -38,16 +38,21 @@ impl<'a> Boundaries<'a> {
             chosen.trim();
         }
         // Ticks are too close together to tell growth from a slow step, unless a variable was seen to grow as well.
-        let is_own_clock = chosen.clock == Clock::Interval && !timeline.snapshot.fixed_intervals;
-        if chosen.epochs() < MIN_EPOCHS
-            && is_own_clock
-            && timeline.ending.is_some()
-            && timeline.has_growing_holder()
-        {
-            chosen = Self::fallback(timeline, timeline.first_judged..end);
-            chosen.trim();
-        }
-        chosen
+        let has_proof = timeline.ending.is_some() && timeline.has_growing_holder();
+        has_proof.then(|| chosen.by_ticks()).flatten().unwrap_or(chosen)
+    }
+
+    /// Returns the trace's ticks as its epochs, if these are intervals that nobody asked for and too few to judge.
+    /// Of a job that has ended there will be no more, so twice the least number is still too few.
+    pub(crate) fn by_ticks(&self) -> Option<Self> {
+        let timeline = self.timeline;
+        let is_own_clock = self.clock == Clock::Interval && !timeline.snapshot.fixed_intervals;
+        let is_over = timeline.ending == Some(Ending::JobEnded);
+        (is_own_clock && self.epochs() < if is_over { 2 * MIN_EPOCHS } else { MIN_EPOCHS }).then(|| {
+            let mut ticks = Self::fallback(timeline, timeline.first_judged..timeline.judged_points());
+            ticks.trim();
+            Self { is_fallback: self.is_fallback || self.epochs() < MIN_EPOCHS, ..ticks }
+        })
     }
 
     /// Returns the epochs that lie in `range`, counted from 1.

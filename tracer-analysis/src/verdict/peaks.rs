@@ -12,6 +12,7 @@ use super::raw_finding::RawFinding;
 use crate::constants::{LARGE_RATIO, MIN_COPIED, MIN_PEAK, PEAK_SHARE};
 use crate::series::sites::{self, GroupKind};
 use crate::stats::{self, Trend};
+use crate::timeline::site::Site;
 use crate::timeline::{EpochEnd, Point};
 
 /// A peak's height, the number of epochs that reached it, and the points of those epochs.
@@ -100,7 +101,9 @@ impl<'a> Analyzer<'a> {
         let verdict = if cause == Cause::Copies { Verdict::CopyOnWrite } else { Verdict::Peak };
         let memory = if hint == Hint::AtDevicePeak { Memory::Device } else { Memory::Host };
         let trend = Trend { bytes, rises, ..Trend::default() };
-        self.add_by_hint(RawFinding { verdict, cause, memory, points, trend, ..RawFinding::default() }, hint);
+        let whole = RawFinding { verdict, cause, memory, points, trend, ..RawFinding::default() };
+        let unnamed = sites::find(self.groups, GroupKind::Hint(hint), Site::Unknown);
+        self.add_by_hint(unnamed.map_or(whole.clone(), |group| whole.share(group, 1.0)), hint);
     }
 
     /// Lists a stack that repeatedly grows and is freed as a peak, when the job's own epochs are not known.

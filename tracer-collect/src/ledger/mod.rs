@@ -14,7 +14,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tracer_model::{Delta, Pid, Pool, StackId, Timing, merge};
+use tracer_model::{Amount, Delta, Hint, Pid, Pool, StackId, Timing, merge};
 
 pub use tables::address_map::{AddressMap, Zone, ZoneKind};
 pub use tables::blocks::{BlockOrigin, SampleBlock, SiteSample};
@@ -158,7 +158,17 @@ impl Ledger {
                 let kept = process.kept_table.iter().flat_map(move |table| table.gains(pid, since, now));
                 process.changes.gains(pid, rise / 256, Pool::is_in_ram).chain(kept)
             }));
+            // Without probes the stacks of a peak are mostly unknown, but its height still tells what a step takes.
+            let unnamed = Amount::new((rise - self.named_gain()).max(0), 0);
+            let hint = |pid| Delta::new(pid, StackId::UNKNOWN, Pool::Hint(Hint::AtPeak), unnamed);
+            self.host.gains.extend(self.rising_pid.map(hint));
         }
+    }
+
+    /// Returns what known stacks had gained at the epoch's peak.
+    fn named_gain(&self) -> i64 {
+        let named = self.host.gains.iter().filter(|delta| delta.stack != StackId::UNKNOWN);
+        named.map(|delta| delta.amount.bytes).sum()
     }
 
     /// Returns the job's lowest live bytes since the last call.

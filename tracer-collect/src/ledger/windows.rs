@@ -144,8 +144,7 @@ impl Ledger {
 
     /// Returns the process whose growth made the epoch's peak, unless known stacks explain that peak.
     pub fn unexplained_peak(&self) -> Option<Pid> {
-        let named: i64 = self.host.gains.iter().map(|delta| delta.amount.bytes).sum();
-        self.rising_pid.filter(|_| named < self.host.rise / 200)
+        self.rising_pid.filter(|_| self.named_gain() < self.host.rise / 200)
     }
 
     /// Returns the running epoch's hints and tensor estimates. An ended process's hints are never undone.

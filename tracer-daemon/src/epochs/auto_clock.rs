@@ -20,7 +20,7 @@ pub(super) fn rank(clock: Clock) -> u8 {
         Clock::Interval => 0,
         Clock::Steps => 1,
         Clock::Curve => 2,
-        Clock::Loader => 3,
+        Clock::Loader | Clock::Variable => 3,
         Clock::Restart => 4,
         Clock::Output | Clock::Buffer | Clock::Log | Clock::Call | Clock::Manual => 5,
     }

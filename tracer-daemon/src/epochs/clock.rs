@@ -14,11 +14,15 @@ use super::buffer::StdoutBuffer;
 use super::calls::{CallTracker, PythonStack};
 use super::log::LogFile;
 use super::text::{TextClock, TextMatch};
+use super::variable::EpochVariable;
 
 /// The length of an epoch while no better clock is known.
 const FALLBACK: Duration = Duration::from_secs(2);
 /// After this long without a mark, a notice tells the user the likely cause.
 const WARN_AFTER_NS: u64 = 10_000_000_000;
+
+/// At most this many processes are watched for a variable that counts epochs.
+const MAX_VARIABLES: usize = 4;
 
 /// The clock that the client asked for.
 pub(crate) enum ClockChoice {
@@ -56,6 +60,8 @@ pub(crate) struct EpochClock {
     interval: Option<(u64, u64)>,
     text: Option<TextClock>,
     call: Option<(String, CallTracker)>,
+    /// The variables that may count epochs, by process. Once one has, the others are dropped.
+    variables: Vec<(Pid, EpochVariable)>,
     /// The one process whose calls start epochs, since every rank of a job makes the same calls.
     caller: Option<Pid>,
     /// The number of marks that came from text or from calls.
@@ -277,8 +283,30 @@ impl EpochClock {
         }
     }
 
+    /// Whether a process's variables could give marks that would be used.
+    pub(crate) fn wants_variable(&self) -> bool {
+        self.would_use(Clock::Variable)
+            && self.variables.len() < MAX_VARIABLES
+            && self.current != Clock::Variable
+    }
+
+    pub(crate) fn watch_variable(&mut self, pid: Pid, variable: EpochVariable) {
+        self.variables.push((pid, variable));
+    }
+
+    fn poll_variables(&mut self, now_ns: u64) -> Option<()> {
+        self.would_use(Clock::Variable).then_some(())?;
+        let change = |(pid, variable): &mut (Pid, EpochVariable)| Some((*pid, variable.poll(now_ns)?));
+        let (pid, (number, is_next)) = self.variables.iter_mut().find_map(change)?;
+        self.variables.retain(|(other, _)| *other == pid);
+        self.auto.as_mut()?.try_mark(Clock::Variable, self.current, now_ns)?;
+        self.mark(format!("epoch {number}"), Clock::Variable, now_ns, is_next);
+        Some(())
+    }
+
     /// Drops what is known of a process that has ended or called `exec`.
     pub(crate) fn forget(&mut self, pid: Pid) {
+        self.variables.retain(|(other, _)| *other != pid);
         let was_caller = self.caller.take_if(|caller| *caller == pid).is_some();
         if was_caller && let Some((name, calls)) = &mut self.call {
             *calls = CallTracker::new(name);
@@ -288,7 +316,7 @@ impl EpochClock {
         }
     }
 
-    /// Checks what produces no events: the log, output buffers and timeouts.
+    /// Checks what produces no events: the log, output buffers, variables and timeouts.
     pub(crate) fn poll(&mut self, now_ns: u64) {
         if let Some(text) = &mut self.text {
             let before = text.clock();
@@ -300,6 +328,7 @@ impl EpochClock {
             }
             self.on_match(found, now_ns);
         }
+        self.poll_variables(now_ns);
         let expired = self.auto.as_mut().and_then(|auto| auto.expires_ns.take_if(|end| now_ns >= *end));
         if expired.is_some() && self.would_use(Clock::Restart) {
             self.use_intervals(FALLBACK, now_ns);

@@ -9,5 +9,6 @@ pub(crate) mod calls;
 mod clock;
 pub(crate) mod log;
 mod text;
+pub(crate) mod variable;
 
 pub(crate) use clock::{ClockChoice, EpochClock, EpochEvent, Mark};

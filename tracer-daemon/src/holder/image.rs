@@ -60,8 +60,8 @@ pub(super) struct MemoryImage {
     /// Whether a page that the search needed was in swap.
     pub(super) saw_swap: Cell<bool>,
     pid: Pid,
-    /// For each group of pages, a bit for each page that has been seen resident.
-    present: RefCell<FxHashMap<u64, u64>>,
+    /// For each group of pages, a bit for each page that has been seen resident, and the generation in which it was.
+    present: RefCell<FxHashMap<u64, (u64, u32)>>,
     slots: RefCell<Vec<CachedPage>>,
     generation: Cell<u32>,
 }
@@ -168,8 +168,9 @@ impl MemoryImage {
         if present.len() >= MAX_GROUPS {
             present.clear();
         }
-        let (known, bit) = (present.entry(page / GROUP_PAGES).or_default(), 1 << (page % GROUP_PAGES));
-        if *known & bit == 0 {
+        let ((known, seen), bit) =
+            (present.entry(page / GROUP_PAGES).or_default(), 1 << (page % GROUP_PAGES));
+        if *known & bit == 0 && std::mem::replace(seen, self.generation.get()) != self.generation.get() {
             let mut pages = [Page::default(); GROUP_PAGES as usize];
             self.pagemap.read(page / GROUP_PAGES * GROUP_PAGES * PAGE, &mut pages);
             *known = pages.iter().rev().fold(0, |bits, page| bits << 1 | u64::from(page.is_present()));

@@ -1,5 +1,7 @@
 //! Limits the time and the memory that one search may take.
 
+use std::cell::Cell;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -12,6 +14,8 @@ use crate::system::thread_seconds;
 /// One search may take this much CPU time. `TIMEOUT` bounds its elapsed time on a busy machine.
 const CPU_SECONDS: f64 = 9.5;
 const BRIEF_CPU_SECONDS: f64 = 0.5;
+/// A brief search that has reached some of its blocks may take this much longer, to finish what it has begun.
+const BRIEF_EXTENSION: f64 = 1.5;
 const BRIEF_NODES: usize = 300_000;
 pub(super) const TIMEOUT: Duration = Duration::from_secs(30);
 /// A tenth of each limit is kept for confirming what the search found.
@@ -21,6 +25,8 @@ pub(super) struct SearchLimits {
     pub(super) nodes: usize,
     pub(super) cpu_deadline: f64,
     pub(super) deadline: Instant,
+    /// The CPU seconds that are added once a block has been reached, and whether one has.
+    pub(super) extension: (f64, Rc<Cell<bool>>),
     pub(super) is_cancelled: Arc<AtomicBool>,
 }
 
@@ -28,7 +34,13 @@ impl SearchLimits {
     pub(super) fn new(pid: Pid, is_cancelled: Arc<AtomicBool>) -> Self {
         let nodes = self_limits::max_search_nodes(pid);
         let cpu_deadline = thread_seconds() + CPU_SECONDS;
-        Self { nodes, cpu_deadline, deadline: Instant::now() + TIMEOUT, is_cancelled }
+        Self {
+            nodes,
+            cpu_deadline,
+            deadline: Instant::now() + TIMEOUT,
+            extension: Default::default(),
+            is_cancelled,
+        }
     }
 
     /// Returns the limits for a search that has time for little more than the user's own variables.
@@ -36,6 +48,7 @@ impl SearchLimits {
         Self {
             cpu_deadline: thread_seconds() + BRIEF_CPU_SECONDS,
             nodes: self.nodes.min(BRIEF_NODES),
+            extension: (BRIEF_EXTENSION, Rc::default()),
             ..self
         }
     }
@@ -52,9 +65,14 @@ impl SearchLimits {
         Self { nodes: self.nodes.saturating_sub(nodes), ..self.clone() }
     }
 
+    pub(super) fn note_hit(&self) {
+        self.extension.1.set(true);
+    }
+
     pub(super) fn is_exceeded(&self) -> bool {
+        let extension = if self.extension.1.get() { self.extension.0 } else { 0.0 };
         self.is_cancelled.load(Ordering::Relaxed)
             || Instant::now() > self.deadline
-            || thread_seconds() > self.cpu_deadline
+            || thread_seconds() > self.cpu_deadline + extension
     }
 }

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use rustc_hash::FxHashSet;
 use tracer_collect::ledger::SampleBlock;
 use tracer_host::process::thread_ids;
 use tracer_model::{HolderQuery, OwnerKind, Pid, SearchResult};
@@ -84,6 +85,8 @@ pub(super) fn search(
     limits: &SearchLimits,
     report: OnFound,
 ) {
+    let blocks = without_excluded(target, sites, excluded, limits);
+    let sites = &Vec::from_iter(sites.iter().zip(&blocks).map(|(&site, blocks)| Site { blocks, ..site }));
     let mut doubtful = Vec::new();
     search_once(target, sites, excluded, limits, &mut |index, found| match &found {
         Found::Result(SearchResult::Lost(_)) => doubtful.push(index),
@@ -96,6 +99,29 @@ pub(super) fn search(
         let sites = Vec::from_iter(doubtful.iter().map(|&index| sites[index]));
         search_once(target, &sites, excluded, limits, &mut |index, found| report(doubtful[index], found));
     }
+}
+
+/// Returns each site's blocks without those of the variables that are known not to grow, if enough are left. A full
+/// cache can have nearly all of them, and the holder would then never reach its share.
+fn without_excluded(
+    target: &SearchTarget,
+    sites: &[Site],
+    excluded: &[RefPath],
+    limits: &SearchLimits,
+) -> Vec<Vec<SampleBlock>> {
+    let (samples, ranges) = concatenate(sites.iter().map(|site| site.blocks));
+    let held_by = |path: &RefPath| {
+        let read = target.read(|readers, roots| {
+            path.read(roots, GraphSearch::new(readers, limits, &samples), &[], |size, _| !size.is_estimate)
+        });
+        read.flatten().map(|reading| reading.held)
+    };
+    let held = FxHashSet::from_iter(excluded.iter().filter_map(held_by).flatten());
+    let rest = |range: Range<usize>| {
+        let rest = Vec::from_iter(range.clone().filter(|at| !held.contains(at)).map(|at| samples[at]));
+        if rest.len() >= MIN_LOST { rest } else { samples[range].to_vec() }
+    };
+    ranges.into_iter().map(rest).collect()
 }
 
 /// Returns the sample blocks of all sites, and each site's range among them.

@@ -11,6 +11,7 @@ use super::gpus::Gpus;
 use super::prober::ProbeList;
 use crate::cpython::{Layout, stdout};
 use crate::epochs::buffer::{Stdout, StdoutBuffer};
+use crate::epochs::variable::EpochVariable;
 use crate::ipc::requests::ProbeGroup;
 use crate::libraries::allocators::HeapKind;
 use crate::libraries::code_map::{CodeMap, Library};
@@ -54,6 +55,7 @@ pub(crate) struct Process {
     pub(super) leader_exit_ns: Option<u64>,
     pub(super) watches_c_stdout: bool,
     pub(super) watches_py_stdout: bool,
+    pub(super) watches_variables: bool,
 }
 
 /// Maps each position in each code object to its id among the stack resolver's locations.
@@ -111,6 +113,14 @@ impl Process {
     /// Whether it has loaded a GPU's driver.
     pub(crate) fn has_driver(&self) -> bool {
         self.loaded().any(|library| library.gpu.is_driver)
+    }
+
+    /// Returns a watch on its variables, once. A fork is left out, since it has only a copy of its parent's loop.
+    pub(crate) fn new_epoch_variable(&mut self) -> Option<EpochVariable> {
+        (!self.watches_variables && self.forked_from.is_none() && self.python.is_some()).then_some(())?;
+        let runtime = self.code.python_runtime(&*self.memory);
+        self.watches_variables = runtime.is_some() || self.is_checked;
+        Some(EpochVariable::new(self.memory.clone(), runtime?))
     }
 
     /// Returns the output buffers that have been found since the last call.

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use tracer_host::limits::MemoryLimits;
 use tracer_model::Pid;
+use tracer_model::budget::BudgetLimit;
 use tracer_model::units::bytes;
 
 use crate::error::RequestError;
@@ -32,7 +33,7 @@ pub(crate) struct TableSizes {
 impl TableSizes {
     /// Sizes a trace's tables by the memory that is free under the limits that the daemon shares with `pid`,
     /// and by the `most` that its worker may take.
-    pub(crate) fn choose(pid: Pid, exact: bool, most: u64) -> Result<Self, RequestError> {
+    pub(crate) fn choose(pid: Pid, limit: Option<BudgetLimit>, most: u64) -> Result<Self, RequestError> {
         let free = shared_headroom(pid);
         if free < RESERVE + MIN_TO_START {
             return Err(RequestError::Busy(format!(
@@ -41,11 +42,19 @@ impl TableSizes {
                 bytes(free as i64)
             )));
         }
-        Ok(Self::within(free.min(most), exact))
+        Ok(Self::within(free.min(most), limit))
     }
 
-    fn within(free: u64, exact: bool) -> Self {
-        let (ring_bytes, blocks) = if exact { (256 << 20, 7_000_000) } else { (64 << 20, 1_800_000) };
+    fn within(free: u64, limit: Option<BudgetLimit>) -> Self {
+        let usual = BudgetLimit::default();
+        // The budget limits how fast events can come.
+        let (ring_bytes, blocks) = match limit {
+            None => (256 << 20, 7_000_000),
+            Some(it) if it.burst_seconds > usual.burst_seconds || it.share > usual.share => {
+                (64 << 20, 1_800_000)
+            }
+            Some(_) => (8 << 20, 1_800_000),
+        };
         let part = free / 16;
         Self {
             ring_bytes: 1 << part.clamp(4 << 20, ring_bytes).ilog2(),
@@ -135,7 +144,7 @@ mod tests {
     #[test]
     fn full_tables_take_under_a_third_of_what_is_left() {
         for free in [RESERVE + MIN_TO_START, 200 << 20, 4 << 30] {
-            let sizes = TableSizes::within(free, true);
+            let sizes = TableSizes::within(free, None);
             let tables =
                 sizes.blocks * 50 + sizes.mappings * 100 + sizes.stack_frames * 4 + sizes.files as usize * 80;
             assert!(sizes.ring_bytes + tables as u64 <= free / 3, "{sizes:?}");

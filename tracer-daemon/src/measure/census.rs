@@ -69,10 +69,13 @@ struct HeapState {
     /// Where the main heap starts.
     start: Option<u64>,
     bins: Option<u64>,
+    /// The arenas that the last census found.
+    arenas: Vec<u64>,
     counter: ChunkCounter,
     failures: u32,
     tried: Instant,
-    holes: i64,
+    /// The bytes in large holes, once they have been read.
+    holes: Option<u64>,
 }
 
 impl HeapState {
@@ -82,10 +85,11 @@ impl HeapState {
             memory: ProcessMemory::open_resident(target.pid),
             start: files::heap_start(target.pid),
             bins: None,
+            arenas: Vec::new(),
             counter: ChunkCounter::default(),
             failures: 0,
             tried: Instant::now(),
-            holes: 0,
+            holes: None,
         }
     }
 
@@ -116,7 +120,7 @@ impl HeapState {
         let gone = target.claims.iter().filter(|check| chunks::is_freed(memory, &free, check));
         // A page that has gone to swap meanwhile reads as nothing, which would look like a freed block.
         let gone = Some(gone.copied().collect()).filter(|_| memory.refusals() == refusals)?;
-        self.holes = free.iter().map(|hole| (hole.end - hole.start).min(1 << 40) as i64).sum();
+        self.arenas = arenas;
         send(MeasureEvent::Freed(target.pid, gone));
         send(MeasureEvent::Sampled(target.pid, blocks));
         let arenas = mapped.arenas.map(|arenas| ClassCount {
@@ -131,12 +135,18 @@ impl HeapState {
 pub(super) struct HeapCounter {
     heaps: FxHashMap<Pid, HeapState>,
     budget: CpuBudget,
+    holes_budget: CpuBudget,
     counted: Instant,
 }
 
 impl HeapCounter {
     pub(super) fn new() -> Self {
-        Self { heaps: FxHashMap::default(), budget: CpuBudget::new(), counted: Instant::now() }
+        Self {
+            heaps: FxHashMap::default(),
+            budget: CpuBudget::new(),
+            holes_budget: CpuBudget::new(),
+            counted: Instant::now(),
+        }
     }
 
     /// Returns a census for each target whose heap probes are off. The histograms are missing if there is no
@@ -159,7 +169,9 @@ impl HeapCounter {
             let heap = heaps.entry(target.pid).or_insert(known.unwrap_or_else(|| HeapState::new(target)));
             let mut census = None;
             if is_due && heap.can_be_counted(target) {
+                let began = Instant::now();
                 census = heap.count(target, send);
+                tracing::debug!(target.pid, "census in {:.1?}", began.elapsed());
                 heap.tried = Instant::now();
                 heap.failures = if census.is_some() { 0 } else { heap.failures + 1 };
             }
@@ -194,8 +206,19 @@ impl HeapCounter {
         }
     }
 
+    /// Reads the heaps' holes again if the budget allows. A pile that fills them does not show in the job's size.
+    pub(super) fn poll_holes(&mut self) {
+        let is_due = self.holes_budget.allows(true);
+        let counted = self.heaps.values_mut().filter(|heap| is_due && !heap.arenas.is_empty());
+        self.holes_budget.spend(|| {
+            for HeapState { memory, arenas, holes, .. } in counted {
+                *holes = memory.unless_swapped(|| glibc::large_free_bytes(memory, arenas)).or(*holes);
+            }
+        });
+    }
+
     /// Estimates the live bytes of a process whose heap probes are off: its resident bytes, less its holes.
     pub(super) fn live(&self, pid: Pid, resident: u64) -> Option<i64> {
-        self.heaps.get(&pid).map(|heap| resident as i64 - heap.holes)
+        self.heaps.get(&pid).map(|heap| resident as i64 - heap.holes.unwrap_or(0) as i64)
     }
 }

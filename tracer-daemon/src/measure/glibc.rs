@@ -11,6 +11,10 @@ use crate::process::mappings::ARENA_ALIGNMENT;
 use crate::process::memory::{ProcessMemory, ReadBytes};
 
 const BINS: u64 = 127;
+/// The bin in which chunks of any size wait to be sorted.
+const UNSORTED_BIN: u64 = 0;
+/// A bin from which on all chunks have at least this size.
+const LARGE_BIN: (u64, u64) = (113, 16 << 10);
 /// The offset from an arena's bins to its pointer to the next arena.
 const NEXT: u64 = BINS * 16 + 16;
 /// An arena's fields before its bins take at most this many words. They differ between releases.
@@ -94,12 +98,27 @@ pub(super) fn heaps(memory: &ProcessMemory, arenas: &[u64], first_break: u64) ->
 
 /// Every free chunk, in order of address; `None` if there are too many.
 pub(super) fn free_chunks(memory: &ProcessMemory, arenas: &[u64]) -> Option<Vec<Range<u64>>> {
+    chunks_in_bins(memory, arenas, |_| true)
+}
+
+/// The bytes in large free chunks. There are few of those, so this can be asked often.
+pub(super) fn large_free_bytes(memory: &ProcessMemory, arenas: &[u64]) -> Option<u64> {
+    let chunks = chunks_in_bins(memory, arenas, |index| index == UNSORTED_BIN || index >= LARGE_BIN.0)?;
+    let sizes = chunks.iter().map(|chunk| (chunk.end - chunk.start).min(1 << 40));
+    Some(sizes.filter(|&size| size >= LARGE_BIN.1).sum())
+}
+
+fn chunks_in_bins(
+    memory: &ProcessMemory,
+    arenas: &[u64],
+    is_wanted: fn(u64) -> bool,
+) -> Option<Vec<Range<u64>>> {
     let mut chunks = Vec::new();
     for &bins in arenas {
         chunks.push(top(memory, bins));
         let heads = memory.words(bins, 2 * BINS as usize);
-        let addresses = (0..).map(|index| bins.wrapping_add(16 * index).wrapping_sub(16));
-        for (bin, links) in addresses.zip(heads.chunks(2)) {
+        for (index, links) in (0..).zip(heads.chunks(2)).filter(|&(index, _)| is_wanted(index)) {
+            let bin = bins.wrapping_add(16 * index).wrapping_sub(16);
             if links[0] != bin {
                 read_bin(memory, bin, &mut chunks)?;
             }

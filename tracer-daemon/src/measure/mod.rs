@@ -30,7 +30,7 @@ pub(crate) use messages::{MeasureEvent, MeasureTarget, Measurement};
 use meter::MemoryMeter;
 
 /// How often the kernel's counters are read between requests, to catch peaks.
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(25);
 /// More requests than the publisher's queue can have outstanding, so that sending one never blocks.
 const QUEUE: usize = 512;
 
@@ -120,7 +120,6 @@ fn run(root: Pid, inbox: &Receiver<Task>, send: &impl Fn(MeasureEvent), flags: &
                     }
                     let _ = reply.send(Measurement { footprint, processes: meter.largest.clone(), censuses });
                 } else if !is_late {
-                    meter.poll();
                     // A fork's copied pages go when it exits, so only a walk within the epoch sees them.
                     let has_forks = meter.targets.iter().any(|target| target.forked_from.is_some());
                     if has_forks && walk_budget.allows(false) {
@@ -128,9 +127,11 @@ fn run(root: Pid, inbox: &Receiver<Task>, send: &impl Fn(MeasureEvent), flags: &
                     }
                 }
             }
-            Err(RecvTimeoutError::Timeout) => drop(meter.poll()),
+            Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
         }
+        meter.poll();
+        counter.poll_holes();
         let live = |&(pid, bytes): &(Pid, u64)| Some((pid, counter.live(pid, bytes)?, bytes));
         send(MeasureEvent::Live(meter.resident.iter().filter_map(live).collect()));
         flags.is_low_on_memory.fetch_or(headroom.is_low(), Ordering::Relaxed);

@@ -21,7 +21,7 @@ use crate::broker::{self, Probes, TraceResources, programs};
 use crate::error::RequestError;
 use crate::ipc::channel::Channel;
 use crate::limits::self_limits::TableSizes;
-use crate::trace::TraceSetup;
+use crate::trace::{TraceSetup, budget_limit};
 use crate::worker::messages::{Order, Task};
 use crate::{kernel_support, spool};
 
@@ -101,7 +101,8 @@ impl Supervisor {
         let (job, request, limits) = (&self.job, &self.request, self.options.limits);
         let open_ring = |descriptor| broker::open_sampler_ring(&job.client, job.client_pid, descriptor);
         let sampler_ring = request.sampler_ring.map(open_ring).transpose()?;
-        let sizes = TableSizes::choose(job.root.pid, request.exact, limits.max_worker_memory.as_u64())?;
+        let sizes =
+            TableSizes::choose(job.root.pid, budget_limit(request)?, limits.max_worker_memory.as_u64())?;
         let settings = ProbeSettings {
             salt: RandomState::new().hash_one(&self.trace.id),
             ring_bytes: sizes.ring_bytes,

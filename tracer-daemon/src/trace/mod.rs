@@ -23,3 +23,4 @@ mod tracker;
 
 pub(crate) use config::{Command, TraceSetup};
 pub(crate) use event_loop::EventLoop;
+pub(crate) use request::budget_limit;

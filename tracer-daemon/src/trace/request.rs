@@ -31,6 +31,7 @@ pub(super) fn check(
 
     let request = StartTraceRequest::decode(&setup.request[..]).map_err(anyhow::Error::new)?;
     let pattern = |text: &str| EpochPattern::new(text).or_else(|error| invalid(error.to_string()));
+    let limit = budget_limit(&request)?;
     let clock = match request.clock {
         None => ClockChoice::Detect,
         Some(Clock::OutputRegex(regex)) => ClockChoice::Output(pattern(&regex)?),
@@ -44,7 +45,6 @@ pub(super) fn check(
         Some(Clock::Call(name)) => ClockChoice::Call(name),
         Some(Clock::EverySeconds(seconds)) => ClockChoice::Every(duration("the interval", seconds)?),
     };
-    let limit = budget_limit(request.exact, request.burst_seconds, request.budget)?;
     // The sampler may have to drop events, so an exact trace uses only the probes.
     let uses_sampler = request.sampler_ring.is_some() && (!request.exact || setup.no_probes.is_some());
     let sampler = uses_sampler.then(Sampler::open).transpose()?;
@@ -63,11 +63,9 @@ pub(super) fn check(
     })
 }
 
-fn budget_limit(
-    exact: bool,
-    burst: Option<f64>,
-    share: Option<f64>,
-) -> Result<Option<BudgetLimit>, RequestError> {
+/// Returns `None` for an exact trace.
+pub(crate) fn budget_limit(request: &StartTraceRequest) -> Result<Option<BudgetLimit>, RequestError> {
+    let (exact, burst, share) = (request.exact, request.burst_seconds, request.budget);
     let mut limit = BudgetLimit::default();
     limit.burst_seconds = burst.unwrap_or(limit.burst_seconds);
     limit.share = share.unwrap_or(limit.share);

@@ -176,11 +176,16 @@ impl Tracker {
         self.clock.on_write(stream, record.thread(), record.text(), is_continued, event.time_ns);
     }
 
-    /// Gives the clock what no event carries: a Python stack, new output buffers and the memory curve.
+    /// Gives the clock what no event carries: a Python stack, new output buffers, variables and the memory curve.
     pub(super) fn feed_clock(&mut self, now_ns: u64) {
         self.poll_python_stack(now_ns);
         if self.clock.wants_buffers() {
             self.job.new_buffers().into_iter().for_each(|(pid, buffer)| self.clock.watch_buffer(pid, buffer));
+        }
+        let sees_calls = self.job.kernel.is_some() || self.job.expects_sampler;
+        for (&pid, process) in self.job.processes.iter_mut().filter(|_| !sees_calls) {
+            let variable = self.clock.wants_variable().then(|| process.new_epoch_variable()).flatten();
+            variable.into_iter().for_each(|variable| self.clock.watch_variable(pid, variable));
         }
         self.clock.on_floor(self.ledger.take_floor(), now_ns);
     }

@@ -61,7 +61,7 @@ pub(crate) fn summary(report: &Report, finding: &Finding) -> String {
     facts.extend((!places.is_empty()).then(|| places.join(" ")));
     facts.join(", ")
         + match finding.evidence {
-            Evidence::Inferred if finding.estimated && finding.site.is_some() => {
+            Evidence::Inferred if finding.estimated && !finding.stack.is_empty() => {
                 " (estimated; the site is inferred)"
             }
             _ if finding.estimated => " (estimated)",

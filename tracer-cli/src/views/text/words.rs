@@ -115,6 +115,7 @@ pub(crate) fn clock_name(clock: Clock) -> &'static str {
         Clock::Manual => "`leakline mark`",
         Clock::Restart => "restarts of the job's progress bar",
         Clock::Loader => "restarts of its DataLoader",
+        Clock::Variable => "the variable that counts its epochs",
         Clock::Curve => "the period of its memory curve",
         Clock::Steps => "the job's step counter",
     }

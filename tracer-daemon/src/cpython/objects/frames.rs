@@ -90,6 +90,23 @@ impl<M: ReadBytes> Objects<'_, M> {
             .extend(namespaces.map(|(link, offset)| self.reference(link, frame.wrapping_add(offset.into()))));
     }
 
+    /// Adds the variables that a frame's code can assign to. At the top level of a module, they are its globals.
+    pub(crate) fn variables_of(&self, frame: u64, contents: &mut Contents) {
+        self.locals(frame, contents);
+        let namespace = contents.links.last().and_then(|namespace| self.get(namespace.address));
+        let items = namespace.map(|dict| self.items(&dict, &mut Vec::new())).unwrap_or_default();
+        let pairs = (0..items.slots.min(MAX_FIELDS)).map(|index| items.addresses(index));
+        contents
+            .links
+            .extend(pairs.map(|(name, value)| self.reference(Link::Local(self.memory.word(name)), value)));
+        // A variable that an inner function uses is kept in a cell.
+        for variable in &mut contents.links {
+            if self.get(variable.address).is_some_and(|value| value.kind.name == "cell") {
+                *variable = self.body_reference(variable.link, variable.address, 0);
+            }
+        }
+    }
+
     /// Returns the frame inside a frame object, or inside a generator that has not finished.
     pub(super) fn frame_in(&self, object: &Object) -> Option<u64> {
         match object.kind.shape {

@@ -77,6 +77,20 @@ impl<'a, M: ReadBytes> Objects<'a, M> {
         self.layout.string(self.memory, string)
     }
 
+    /// Whether a string is a given name. Most differ in length, which takes only one read.
+    pub(crate) fn is_text(&self, string: u64, name: &str) -> bool {
+        self.count(string) == name.len() as u64 && self.name(string).is_some_and(|own| own == name)
+    }
+
+    /// Reads an `int` from 0 to 2^30, which has at most one digit.
+    pub(crate) fn small_number(&self, address: u64) -> Option<u64> {
+        self.get(address).filter(|object| object.kind.name == "int")?;
+        // From 3.12 on, the number of digits comes after three bits, of which the lowest two are the sign.
+        let size = self.body(address, 0);
+        let digits = if self.layout.minor >= 12 { Some(size >> 3).filter(|_| size & 3 != 2)? } else { size };
+        (digits <= 1).then(|| digits * u64::from(self.body(address, 8) as u32))
+    }
+
     /// Returns the addresses of the object itself, without any buffers that it owns.
     pub(crate) fn extent(&self, &Object { address, ref kind, .. }: &Object) -> Range<u64> {
         let more = match kind.shape {

@@ -105,18 +105,31 @@ impl Runtime {
         Some(all).filter(|all| !all.is_empty())
     }
 
-    /// Returns every frame with its code object, oldest thread first and callers first. A chain breaks if a
-    /// frame returns while it is read, so the longest of several reads is used, each after `refresh`.
-    pub(crate) fn frames(&self, objects: &Objects<impl ReadBytes>, refresh: impl Fn()) -> Vec<(u64, u64)> {
-        let (memory, probe) = (objects.memory, &self.layout.probe);
-        let chain = |state| {
+    /// Returns a thread's frames, innermost first. A chain breaks if a frame returns while it is read, so the longest
+    /// of several reads is used, each after `refresh`.
+    fn stack(&self, memory: &impl ReadBytes, state: u64, refresh: impl Fn()) -> Vec<u64> {
+        let probe = &self.layout.probe;
+        let chain = |_| {
             refresh();
             let caller = |&frame: &u64| Some(memory.field(frame, probe.frame_previous));
             let frames = std::iter::successors(Some(capture::top_frame(memory, probe, state)), caller);
             Vec::from_iter(frames.take_while(|&frame| frame != 0).take(MAX_DEPTH))
         };
-        let stack = |state| (0..CHAIN_READS).map(|_| chain(state)).max_by_key(Vec::len).unwrap_or_default();
-        let frames = self.threads(memory).flat_map(stack).take(MAX_FRAMES);
+        (0..CHAIN_READS).map(chain).max_by_key(Vec::len).unwrap_or_default()
+    }
+
+    /// Returns the frames of the oldest thread, callers first.
+    pub(crate) fn main_frames(&self, memory: &impl ReadBytes) -> Vec<u64> {
+        let frames = self.threads(memory).last().map(|state| self.stack(memory, state, || ()));
+        frames.into_iter().flatten().rev().collect()
+    }
+
+    /// Returns every frame with its code object, oldest thread first and callers first. `refresh` is called before
+    /// each read of a thread's frames.
+    pub(crate) fn frames(&self, objects: &Objects<impl ReadBytes>, refresh: impl Fn()) -> Vec<(u64, u64)> {
+        let memory = objects.memory;
+        let frames =
+            self.threads(memory).flat_map(|state| self.stack(memory, state, &refresh)).take(MAX_FRAMES);
         let mut frames: Vec<_> = frames.filter_map(|frame| Some((frame, objects.code(frame)?))).collect();
         frames.reverse();
         frames

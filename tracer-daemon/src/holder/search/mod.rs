@@ -21,10 +21,12 @@ use crate::cpython::objects::{Contents, Link, Objects};
 pub(super) use tree::{Node, NodeId, NodeKind, Tree};
 
 /// Each of the first nodes is read afresh, because the user's own variables change at every step. The items
-/// of a long container seldom do.
+/// of a long container seldom do, and an autograd graph never does.
 const VOLATILE_NODES: usize = 20_000;
 /// Once in this many steps, the cached pages are dropped and the time limits are checked.
 const REFRESH_STEPS: u64 = 4096;
+/// Autograd graphs are read for at least this many nodes beyond their last hit.
+const GRAPH_MARGIN: usize = 16_384;
 const MAX_MAYBE_PTRS: usize = 1 << 20;
 const RECENT_PTRS: usize = 1 << 14;
 /// Native blocks are followed this far from a Python object. Stale words would lead a longer search everywhere.
@@ -58,6 +60,15 @@ struct MaybePtr {
     size: u32,
 }
 
+/// How far the autograd graphs that are queued have been read.
+#[derive(Default)]
+struct GraphProgress {
+    nodes: usize,
+    /// The number of hits at the last node, and the number of nodes that had been read at the last hit.
+    hits: usize,
+    nodes_at_hit: Option<usize>,
+}
+
 pub(super) struct GraphSearch<'a> {
     pub(super) readers: &'a Readers<'a>,
     limits: &'a SearchLimits,
@@ -88,6 +99,7 @@ pub(super) struct GraphSearch<'a> {
     pub(super) type_counts: FxHashMap<u64, f32>,
     queue: VecDeque<NodeId>,
     graphs: VecDeque<NodeId>,
+    graph: GraphProgress,
     /// The queued words, by their `hops`. A block thus goes to the Python object that is nearest to it.
     maybe_ptrs: [VecDeque<MaybePtr>; MAX_HOPS as usize + 1],
     /// Native objects point to the same few things again and again, which would fill the queues. Only the
@@ -133,6 +145,7 @@ impl<'a> GraphSearch<'a> {
             type_counts: FxHashMap::default(),
             queue: VecDeque::new(),
             graphs: VecDeque::new(),
+            graph: GraphProgress::default(),
             maybe_ptrs: Default::default(),
             recently_queued: FxHashSet::default(),
             interior_ptrs: Vec::new(),
@@ -200,6 +213,7 @@ impl<'a> GraphSearch<'a> {
             let max_hits = if self.samples[*sample].is_page { PAGE_HITS } else { BLOCK_HITS };
             if *count < max_hits {
                 *count += 1;
+                self.limits.note_hit();
                 let overlap = span.end.min(range.end).saturating_sub(span.start.max(range.start));
                 // The last hit claims the whole block, to stand for the hits that are not recorded.
                 let bytes =
@@ -237,7 +251,9 @@ impl<'a> GraphSearch<'a> {
     }
 
     fn expand(&mut self, id: NodeId) {
-        if self.tree.len() < VOLATILE_NODES && self.tree[id].link != Link::Item {
+        let node = &self.tree[id];
+        let is_in_graph = || matches!(self.tree[node.parent].kind, NodeKind::Native(_));
+        if self.tree.len() < VOLATILE_NODES && node.link != Link::Item && !is_in_graph() {
             self.readers.image.refresh();
         }
         match self.tree[id].kind {
@@ -259,10 +275,29 @@ impl<'a> GraphSearch<'a> {
     /// Follows all certain references, and autograd graphs too.
     pub(super) fn follow_graphs(&mut self) {
         while self.try_step()
-            && let Some(id) = self.queue.pop_front().or_else(|| self.graphs.pop_front())
+            && let Some(id) = self.queue.pop_front().or_else(|| self.next_graph_node())
         {
             self.expand(id);
         }
+    }
+
+    /// A graph is read from its newest node on. What lies far beyond the last of the sample blocks is older than the
+    /// trace, and can be too large to read.
+    fn next_graph_node(&mut self) -> Option<NodeId> {
+        let GraphProgress { nodes, hits, nodes_at_hit } = &mut self.graph;
+        if std::mem::replace(hits, self.hits.len()) != self.hits.len() && *nodes > 0 {
+            *nodes_at_hit = Some(*nodes);
+        }
+        if nodes_at_hit.is_some_and(|then| *nodes > then + GRAPH_MARGIN.max(then / 2)) {
+            self.has_gaps |= !self.graphs.is_empty();
+            self.graphs.clear();
+        }
+        *nodes += 1;
+        let next = self.graphs.pop_front();
+        if next.is_none() {
+            self.graph = GraphProgress::default();
+        }
+        next
     }
 
     /// Follows references and graphs, and then every word that looks like a pointer.
