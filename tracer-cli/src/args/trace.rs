@@ -14,7 +14,7 @@ pub(crate) struct TraceArgs {
     /// Let tracing slow the job by this share of its running time, on top of the burst [default: 2%]
     #[arg(long, value_name = "PERCENT", value_parser = budget)]
     pub(crate) budget: Option<f64>,
-    /// Let tracing add this much time once, so that the first answer comes quickly [default: 30s]
+    /// Let tracing add this much time once, so that the first answer comes quickly [default: 700ms]
     #[arg(long, value_name = "TIME", value_parser = time)]
     pub(crate) burst: Option<Duration>,
     /// Track every allocation all the time, however much that slows the job

@@ -81,11 +81,6 @@ impl Probes {
         })
     }
 
-    /// Forwards the kernel programs' warnings to the daemon's log.
-    pub(crate) fn flush_log(&self) {
-        let _ = with(&self.maps, |maps| (maps.flush_log)());
-    }
-
     pub(crate) fn is_unloading(&self) -> bool {
         lock(&self.maps).is_none() && self.links.try_lock().is_err()
     }
@@ -94,7 +89,6 @@ impl Probes {
     pub(crate) fn unload(&self) {
         // The probes take a moment to remove, and meanwhile nobody would read their events.
         if let Some(mut maps) = lock(&self.maps).take() {
-            (maps.flush_log)();
             maps.remove_all_processes();
         }
         let mut links = lock(&self.links);
@@ -120,7 +114,6 @@ impl Probes {
             ProbeRequest::SetRates(rates) => with(maps, |maps| maps.set_rates(rates)).map(done),
             ProbeRequest::Counts => with(maps, |maps| maps.counts()).map(Answer::Counts),
             ProbeRequest::Spend(limits) => Ok(Answer::Spending(self.watchdog.renew(limits))),
-            ProbeRequest::MeasureCosts => with(&self.links, measure_costs).map(done),
             ProbeRequest::Attach(pid, group, points) => {
                 self.attach((pid, group), &file.ok_or(Errno::BADF)?, &points, rights).map(done)
             }
@@ -150,6 +143,9 @@ impl Probes {
             if count + 2 * points.len() > MAX_LINKS {
                 return Err(io::Error::other("the job needs too many probes. Attach to a part of it"));
             }
+            // A trace that places no uprobe is spared the slow removal of the probes that measure their cost.
+            let measuring = UnitCosts::measure_once(&mut links.uprobes);
+            links.remove(measuring.unwrap_or_default());
             let refused =
                 |error| io::Error::other(format!("{error:#}. The kernel needs CONFIG_UPROBE_EVENTS"));
             let new = rights
@@ -161,9 +157,4 @@ impl Probes {
             Ok(())
         })?
     }
-}
-
-fn measure_costs(links: &mut Links) {
-    let placed = UnitCosts::measure_once(&mut links.uprobes);
-    links.remove(placed.unwrap_or_default());
 }

@@ -13,7 +13,6 @@ use aya::maps::{Array, HashMap, Map, MapData, PerCpuArray};
 use aya::programs::perf_event::{PerfEventConfig, PerfEventScope, SamplePolicy, SoftwareEvent};
 use aya::programs::{Program, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
-use aya_log::EbpfLogger;
 use tracer_common::config::{ProbeSettings, ProcessConfig};
 use tracer_model::Pid;
 use zerocopy::transmute;
@@ -46,8 +45,6 @@ const BPF_EXIST: u64 = 2;
 
 /// The maps through which the daemon configures the kernel programs and reads their counters.
 pub(crate) struct Maps {
-    /// Forwards the kernel programs' warnings to the daemon's log.
-    pub(super) flush_log: Box<dyn FnMut() + Send>,
     settings: ProbeSettings,
     settings_map: Array<MapData, [u8; size_of::<ProbeSettings>()]>,
     processes: HashMap<MapData, Pid, [u8; size_of::<ProcessConfig>()]>,
@@ -92,13 +89,11 @@ pub(crate) fn load(
     let multi = multi
         .and_then(|loaded| loaded.inspect_err(|error| tracing::info!("no multi-uprobes: {error:#}")).ok());
 
-    let mut logger = EbpfLogger::init(&mut bpf)?;
     let Some(Map::RingBuf(ring)) = bpf.map("EVENTS") else {
         anyhow::bail!("the embedded object has no ring")
     };
     let ring = ring.fd().as_fd().try_clone_to_owned()?;
     let mut maps = Maps {
-        flush_log: Box::new(move || logger.flush()),
         settings,
         settings_map: take(&mut bpf, "SETTINGS")?,
         processes: take(&mut bpf, "PROCESSES")?,

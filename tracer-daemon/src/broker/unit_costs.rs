@@ -3,6 +3,7 @@
 //! Overhead is counted traps times these costs. The job's system time is too coarse, and faults swamp it.
 
 use std::arch::naked_asm;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use aya::maps::{MapData, PerCpuArray};
@@ -75,10 +76,11 @@ extern "C" fn returning() {
 }
 
 impl UnitCosts {
-    /// Measures the costs, unless they are known. Returns the test probes' links, because dropping them is slow.
+    /// Measures the costs, unless that has been tried. Returns the test probes' links, because dropping them is slow.
     pub(crate) fn measure_once(uprobes: &mut Uprobes) -> Option<Vec<ProbeLink>> {
         let pid = std::process::id();
-        (MEASURED.get().is_none() && !kernel_support::hits_seccomp_bug(pid)).then_some(())?;
+        static IS_TRIED: AtomicBool = AtomicBool::new(false);
+        (!IS_TRIED.swap(true, Ordering::Relaxed) && !kernel_support::hits_seccomp_bug(pid)).then_some(())?;
         let functions: [(extern "C" fn(), Call); 3] =
             [(emulated, Call::Free), (stepped, Call::Free), (returning, Call::Malloc)];
         let code = Libraries::default().scan(pid, &Arc::new(FsView::of(pid)?));

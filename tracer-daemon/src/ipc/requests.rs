@@ -59,8 +59,6 @@ pub(crate) enum ProbeRequest {
     /// Asks what the probes have cost, and sets the costs at which the broker removes each of
     /// [`ProbeGroup::BUDGETED`] unasked.
     Spend([Option<f64>; 2]),
-    /// Measures what a probe costs, unless that is known.
-    MeasureCosts,
     /// Probes the file that comes with the request, at these offsets and with these cookies.
     Attach(Pid, ProbeGroup, Vec<(u64, u64)>),
     Detach(Pid, Vec<ProbeGroup>),

@@ -32,7 +32,6 @@ pub(crate) enum EpochCall {
 enum ProbeRequest {
     Probe(Pid, ProbeList, ProbeSet),
     Detach(Pid, &'static [ProbeGroup]),
-    Measure,
 }
 
 /// The result of probing some of a process's libraries.
@@ -72,7 +71,6 @@ impl Prober {
                         drop(outbox.send(worker.probe(pid, &wanted, set)))
                     }
                     ProbeRequest::Detach(pid, groups) => worker.uprobes.detach(pid, groups),
-                    ProbeRequest::Measure => worker.uprobes.measure_costs(),
                 }
             }
         };
@@ -92,10 +90,6 @@ impl Prober {
 
     pub(super) fn detach(&self, pid: Pid, groups: &'static [ProbeGroup]) {
         self.send(ProbeRequest::Detach(pid, groups));
-    }
-
-    pub(crate) fn measure_costs(&self) {
-        self.send(ProbeRequest::Measure);
     }
 }
 

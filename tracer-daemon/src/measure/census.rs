@@ -144,7 +144,7 @@ impl HeapCounter {
         Self {
             heaps: FxHashMap::default(),
             budget: CpuBudget::new(),
-            holes_budget: CpuBudget::new(),
+            holes_budget: CpuBudget::with(0.01, 0.2),
             counted: Instant::now(),
         }
     }

@@ -139,6 +139,7 @@ impl MemoryMeter {
             (self.code, self.code_cleared) = (CodeCache::default(), Some(Instant::now()));
         }
         self.heaps.clear();
+        let began = Instant::now();
         let mut walk = PageWalk::new(std::mem::take(&mut self.code));
         let heap = |walk: &PageWalk| walk.causes.live_heap + walk.causes.opaque_heap;
         for target in &self.targets {
@@ -148,6 +149,7 @@ impl MemoryMeter {
             }
         }
         self.code = std::mem::take(&mut walk.code);
+        tracing::debug!("walk in {:.1?}", began.elapsed());
         if walk.is_overdue() {
             return None;
         }

@@ -74,7 +74,6 @@ impl Supervisor {
         let (worker, channel, probes) = self.start()?;
         let mut bytes = 0;
         let is_due = || {
-            probes.iter().for_each(|probes| probes.flush_log());
             let has_written = std::mem::replace(&mut bytes, self.trace.bytes()) != bytes;
             let is_busy = has_written || probes.as_ref().is_some_and(|probes| probes.is_unloading());
             !is_busy && (self.trace.is_stopping() || !self.trace.is_running() || self.job.root.has_ended())

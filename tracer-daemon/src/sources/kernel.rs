@@ -93,10 +93,6 @@ impl Uprobes {
     pub(crate) fn detach(&self, pid: Pid, groups: &[ProbeGroup]) {
         ask(ProbeRequest::Detach(pid, groups.into()))
     }
-
-    pub(crate) fn measure_costs(&self) {
-        ask(ProbeRequest::MeasureCosts)
-    }
 }
 
 impl Drop for Uprobes {

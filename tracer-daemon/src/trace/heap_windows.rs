@@ -75,6 +75,11 @@ impl HeapWindows {
         }
     }
 
+    /// Whether the heap probes are off.
+    pub(super) fn is_idle(&self, job: &Job) -> bool {
+        job.is_throttled && self.open.is_none()
+    }
+
     /// Returns the seconds that the heap probes which are on may still cost.
     pub(super) fn allowance(&self, job: &Job) -> f64 {
         match &self.open {

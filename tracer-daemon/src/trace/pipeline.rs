@@ -20,7 +20,7 @@ use super::tracker::Tracker;
 use super::{allocations, holders};
 use crate::epochs::{ClockChoice, EpochEvent};
 use crate::holder::worker::HolderWorker;
-use crate::ipc::requests::Spending;
+use crate::ipc::requests::{Counts, Spending};
 use crate::job::table::KernelProbes;
 use crate::measure::MeasureWorker;
 use crate::sources::record::Record;
@@ -43,6 +43,8 @@ pub(super) struct Pipeline {
     pub(super) publisher: Publisher,
     /// The counts of events, of unreadable events and of merged epochs. The parts keep the other counts.
     pub(super) counters: Counters,
+    /// Whether the kernel's programs have had to drop anything.
+    has_lost: bool,
     /// Once this is set, no further event is handled.
     pub(super) ending: Option<Ending>,
 }
@@ -93,6 +95,7 @@ impl Pipeline {
                 .transpose()?,
             publisher: Publisher::start(spool, setup.sizes.symbol_file_bytes)?,
             counters: Counters::default(),
+            has_lost: false,
             ending: None,
             tracker,
         };
@@ -102,7 +105,6 @@ impl Pipeline {
     /// Sets the first sample rates and publishes the snapshot, once the job's processes have been added.
     pub(super) fn begin(&mut self, snapshot: Snapshot, salt: u64) {
         let now_ns = self.tracker.started_ns;
-        self.tracker.job.kernel.iter().for_each(|kernel| kernel.prober.measure_costs());
         self.heap_windows.start_estimates(&mut self.tracker, now_ns);
         self.heap_windows.accrue(&self.tracker, now_ns);
         self.sampling.adjust_rates(&mut self.tracker, &self.heap_windows.budget, 0.0, now_ns);
@@ -266,9 +268,13 @@ impl Pipeline {
         )
     }
 
-    /// Charges the budget with what the probes have cost, and turns probes on and off to match.
+    /// Charges the budget with what the probes have cost, and turns probes on and off to match. While
+    /// none of the frequent probes is on, their cost is read only at slow polls.
     pub(super) fn enforce_budget(&mut self, now_ns: u64, is_slow_poll: bool) {
         self.tracker.advance(now_ns);
+        if !is_slow_poll && self.heap_windows.is_idle(&self.tracker.job) && self.spent[1] == 0.0 {
+            return self.heap_windows.update(&mut self.tracker, None, now_ns, false);
+        }
         let Some(Spending { seconds: [on_heap, on_tensors], were_removed }) = self.renew_limits() else {
             self.heap_windows.start_estimates(&mut self.tracker, now_ns);
             return;
@@ -375,6 +381,9 @@ impl Pipeline {
         let Tracker { job, stacks, ledger, clock, .. } = &self.tracker;
         let counts = job.kernel.as_ref().map(|kernel| kernel.controls.counts()).unwrap_or_default();
         let losses = |loss: Loss| counts.losses[loss as usize];
+        if counts.losses != Counts::default().losses && !std::mem::replace(&mut self.has_lost, true) {
+            tracing::warn!("the kernel dropped data: {:?} events, writes, children and files", counts.losses);
+        }
         let counters = Counters {
             events: self.counters.events,
             lost_events: self.counters.lost_events + losses(Loss::Event) + self.sampling.lost_events(),

@@ -3,7 +3,6 @@
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
-use aya_log_ebpf::warn;
 use tracer_common::config::{MAX_CACHED_FILES, MAX_OPEN_CALLS, MAX_PROCESSES, ProbeSettings, ProcessConfig};
 use tracer_common::event::{Call, Cost, Loss};
 
@@ -96,15 +95,11 @@ fn add_cost(index: u32, amount: u64) {
     }
 }
 
-/// Counts a loss, and logs the first of its kind on each CPU.
+/// Counts a loss. The daemon logs it, because a message from here would cost the verifier thousands of steps.
 #[inline(never)]
 pub(crate) fn count_loss(loss: Loss) {
-    let Some(count) = LOSSES.get_ptr_mut(loss as u32) else { return };
-    // SAFETY: the pointer is to this CPU's value, which lives as long as the map.
-    let before = unsafe { count.replace(*count + 1) };
-    if before == 0 {
-        // One message serves all kinds, since each costs the verifier a thousand steps wherever it is
-        // reached.
-        warn!(&(), "dropped data of kind {} (0: event, 1: output, 2: child, 3: file)", loss as u32);
+    if let Some(count) = LOSSES.get_ptr_mut(loss as u32) {
+        // SAFETY: the pointer is to this CPU's value, which lives as long as the map.
+        unsafe { *count += 1 };
     }
 }

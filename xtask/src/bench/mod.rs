@@ -25,7 +25,10 @@ pub(crate) use soak::soak;
 pub(crate) use subprocesses::subprocesses;
 use workload::{BenchDaemon, WORKLOAD, Workload};
 
-pub(crate) const MODELS: [&str; 3] = ["convolutions", "attention", "tiny"];
+pub(crate) const MODELS: [&str; 4] = ["convolutions", "attention", "tiny", "ranks"];
+/// The first minute is reported apart, and so is the slowest stretch of this many seconds.
+const FIRST_SECONDS: usize = 60;
+const STRETCH_SECONDS: usize = 5;
 const LARGE_JOB_GIB: u64 = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -33,7 +36,6 @@ pub(crate) enum Tool {
     /// No tracer, which shows the noise of the method.
     None,
     Run,
-    /// `leakline attach --burst 0s`.
     Attach,
     /// `attach` on a job that holds 12 GiB, measured by wall-clock time.
     AttachLarge,
@@ -85,6 +87,22 @@ fn read_report(daemon: &BenchDaemon) -> Result<String> {
     Ok(format!("{:.3} | {:.3}%", 1.0 + added, 100.0 * lost))
 }
 
+/// Returns the slowdown in the first minute, in the slowest stretch, and after that minute. `clock` is 0 for the elapsed
+/// time and 1 for the CPU time.
+fn slowdowns(traced: &mut Workload, plain: &mut Workload, clock: usize) -> Result<String> {
+    let read =
+        |it: &mut Workload| anyhow::Ok(serde_json::from_str::<Vec<[f64; 3]>>(&it.read_after("readings ")?)?);
+    let (traced, plain) = (read(traced)?, read(plain)?);
+    let ratio = |from: usize, to: usize| {
+        let per_step = |it: &[[f64; 3]]| (it[to][clock] - it[from][clock]) / (it[to][2] - it[from][2]);
+        per_step(&traced) / per_step(&plain)
+    };
+    let end = traced.len() - 1;
+    let slowest = (STRETCH_SECONDS..=end).map(|to| ratio(to - STRETCH_SECONDS, to)).fold(0.0, f64::max);
+    let later = if end > FIRST_SECONDS { format!("{:.3}", ratio(FIRST_SECONDS, end)) } else { String::new() };
+    Ok(format!("{:.3} | {slowest:.3} | {later}", ratio(0, end.min(FIRST_SECONDS))))
+}
+
 fn measure(tool: Tool, model: &str, seconds: u32, python: &Path) -> Result<String> {
     let folder = tempfile::tempdir()?;
     let (daemon, is_large) = (BenchDaemon::start(folder.path())?, tool == Tool::AttachLarge);
@@ -92,25 +110,27 @@ fn measure(tool: Tool, model: &str, seconds: u32, python: &Path) -> Result<Strin
     let needed = LARGE_JOB_GIB + 4;
     ensure!(!is_large || free >> 30 >= needed, "the large job needs {needed} GiB of free memory");
     let start = |mut launcher: Command, ballast: u64| {
+        if model == "ranks" {
+            launcher.words("-m torch.distributed.run --standalone --nproc-per-node 2");
+        }
         Workload::start(launcher.args([WORKLOAD, model, &seconds.to_string(), &ballast.to_string()]))
     };
     let mut plain = start(command(python), 0)?;
     let mut traced = start(launcher(tool, python, &daemon), if is_large { LARGE_JOB_GIB } else { 0 })?;
     let (_, pid) = (plain.read_after("ready ")?, traced.read_after("ready ")?);
     let mut attached = match tool {
-        Tool::Attach | Tool::AttachLarge => Some(daemon.attach(&pid, "--burst 0s")?),
+        Tool::Attach | Tool::AttachLarge => Some(daemon.attach(&pid, "")?),
         Tool::AttachExact => Some(daemon.attach(&pid, "--exact")?),
         _ => None,
     };
     [&mut plain, &mut traced].into_iter().try_for_each(Workload::resume)?;
     let daemon_usage =
         (attached.is_some() || tool == Tool::Run).then(|| watch(&daemon, seconds)).transpose()?;
-    let time = if is_large { "wall " } else { "cpu " };
-    let ratio = traced.read_after(time)?.parse::<f64>()? / plain.read_after(time)?.parse::<f64>()?;
+    let ratios = slowdowns(&mut traced, &mut plain, if is_large { 0 } else { 1 })?;
     attached.iter_mut().chain([&mut traced.process]).try_for_each(|started| started.0.wait().map(drop))?;
     Ok(match daemon_usage {
-        Some(daemon_usage) => format!("{ratio:.3} | {} | {daemon_usage}", read_report(&daemon)?),
-        None => format!("{ratio:.3}"),
+        Some(daemon_usage) => format!("{ratios} | {} | {daemon_usage}", read_report(&daemon)?),
+        None => format!("{ratios}"),
     })
 }
 
@@ -118,11 +138,13 @@ pub(crate) fn run(chosen: &[Tool], models: &[String], seconds: u32) -> Result<()
     suite::build()?;
     let python = tools::install_for_benchmark()?;
     println!(
-        "| Tracer | Model | Slowdown | Stated | Events lost | Daemon's CPU | Its memory | Recorded per hour |"
+        "| Tracer | Model | First minute | Slowest 5 s | Later | Stated | Events lost | Daemon's CPU | Its memory | Recorded per hour |"
     );
-    println!("|---|---|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|---|---|---|");
     for &tool in if chosen.is_empty() { Tool::value_variants() } else { chosen } {
-        for model in models {
+        // The other tracers follow one process only.
+        let has_ranks = matches!(tool, Tool::None | Tool::Run | Tool::Attach | Tool::AttachExact);
+        for model in models.iter().filter(|&model| has_ranks || model != "ranks") {
             println!("| {tool:?} | {model} | {} |", measure(tool, model, seconds, &python)?);
         }
     }
