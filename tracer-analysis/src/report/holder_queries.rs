@@ -5,7 +5,7 @@ use tracer_model::frame_rank::{self, FrameRank};
 use tracer_model::{Amount, Hint, HolderQuery, Pool, SizeClass, StackId};
 
 use super::forecast::Pace;
-use crate::constants::{MIN_EPOCHS, MIN_GROWTH};
+use crate::constants::{MIN_EPOCHS, MIN_GROWTH, is_most};
 use crate::series::boundaries::Boundaries;
 use crate::series::sites::{self, GroupKind, SiteGroup, StackHistory};
 use crate::stats::{Rate, Shape, Trend};
@@ -57,6 +57,10 @@ fn early<'a>(boundaries: &Boundaries<'_>, groups: &'a [SiteGroup<'a>]) -> Vec<Ra
         let bytes = Some(group.gain(&points)).filter(|&bytes| bytes > 0.0)?;
         let levels = boundaries.levels(group.histories(), Amount::growth);
         levels[first..].is_sorted_by(|before, after| before < after).then_some(())?;
+        // A count of a size class includes the blocks that are in use, so it often rises twice by chance.
+        let falls = levels.array_windows().map(|[from, to]| from - to);
+        let is_chance = || is_most(falls.fold(0.0, f64::max), bytes);
+        (!(matches!(group.site, Site::Sized(_)) && is_chance())).then_some(())?;
         let rate = Rate { mean: bytes / EARLY_RISES as f64, ..Rate::default() };
         let (window, bytes) = (first..first + EARLY_RISES, group.gain(&boundaries.span()).max(bytes));
         let trend =

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use tracer_model::{Amount, Clock, DeviceUse, Footprint, Pid, Pool, StackId, Step, Timing};
+use tracer_model::{Amount, Clock, DeviceUse, Footprint, Pid, Pool, SizeClass, StackId, Step, Timing};
 
 /// A moment at which the ledger's changes were reported.
 #[derive(Clone, Debug, Default)]
@@ -57,6 +57,8 @@ pub(crate) struct History {
     pub(crate) sampled: bool,
     /// Whether this is a stack's share of a size class that a census counted.
     pub(crate) is_estimated: bool,
+    /// Of the size classes that an estimate has nearly to itself, the one that gained most, with that gain.
+    pub(crate) own_class: Option<(i64, SizeClass)>,
     /// The part of the estimated growth that is in classes which other sites share.
     pub(crate) split_bytes: f64,
     /// The part of the estimated growth that is in classes where the site may be only a full cache.

@@ -5,6 +5,7 @@ use std::ops::Range;
 use tracer_model::{Gpu, Holder, HolderSearch, Memory, Pool, SearchResult, StackId, frame_rank};
 
 use super::kinds::{Cause, Verdict};
+use crate::constants::is_most;
 use crate::series::sites::{self, SiteGroup, StackHistory};
 use crate::stats::{Rate, Trend, plus};
 use crate::timeline::site::Site;
@@ -57,9 +58,15 @@ impl<'a> RawFinding<'a> {
         let searches = Vec::from_iter(self.group?.searches(timeline));
         let is_answer = |it: &HolderSearch| !matches!(it.result, SearchResult::Unknown(_));
         let is_own = |it: &HolderSearch| self.parts.iter().any(|part| part.stack == it.stack);
-        let latest = *searches.first()?;
+        let latest = searches.first().copied();
         let earlier = || searches.iter().copied().find(|it| is_answer(it) && is_own(it));
-        Some(if is_answer(latest) { latest } else { earlier().unwrap_or(latest) })
+        // The holder of a size class may have been found before a window showed the class's line.
+        let of_class = || {
+            let (gain, class) = self.parts.iter().filter_map(|part| part.history.own_class).max()?;
+            let is_its = |it: &&HolderSearch| it.stack == StackId::for_class(class) && is_answer(it);
+            timeline.searches.iter().rfind(is_its).filter(|_| is_most(gain as f64, self.trend.bytes))
+        };
+        latest.filter(|it| is_answer(it)).or_else(earlier).or_else(of_class).or(latest)
     }
 
     /// Returns the variable that a search has named as the site's holder.

@@ -313,6 +313,7 @@ impl SearchQueue {
             }));
         }
         pairs.sort_unstable();
+        let wanted = Vec::from_iter(self.tasks.iter().filter(|(_, task)| task.is_wanted).map(|(&id, _)| id));
         let mut confirmed = Vec::new();
         for (.., id, index) in pairs {
             if must_wait(&self.tracked, &self.tracked[index], id) {
@@ -322,7 +323,7 @@ impl SearchQueue {
             if task.is_done {
                 continue;
             }
-            match tracked.judge(id, &task.query, task.growth()) {
+            match tracked.judge(id, &task.query, task.growth(), &wanted) {
                 Growth::Rises => {
                     (task.is_done, task.is_vague) = (true, tracked.is_vague());
                     tracked.sites.entry(id).and_modify(|share| share.confirmed = Some(task.growth()));

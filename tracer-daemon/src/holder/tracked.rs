@@ -216,15 +216,16 @@ impl Tracked {
         self.schedule(query);
     }
 
-    /// Judges whether it is a site's holder, given that site's growth in this process.
-    pub(super) fn judge(&self, task: TaskId, query: &HolderQuery, growth: f64) -> Growth {
+    /// Judges whether it is a site's holder, given that site's growth in this process. Its other sites count only
+    /// while they are `wanted`: a size class is not once its line is known, and would count the same bytes again.
+    pub(super) fn judge(&self, task: TaskId, query: &HolderQuery, growth: f64, wanted: &[TaskId]) -> Growth {
         let share = &self.sites[&task];
         let evidence = Evidence {
             sizes: &self.sizes,
             has_turnover: self.has_turnover,
             has_new_blocks: share.has_new_blocks,
         };
-        let expected = growth + self.sites.values().filter_map(|share| share.confirmed).sum::<f64>();
+        let expected = growth + wanted.iter().filter_map(|id| self.sites.get(id)?.confirmed).sum::<f64>();
         match growth::judge(&evidence, query, expected) {
             // It was chosen for its size, and has yet to be seen with the site's blocks.
             Growth::Rises if share.held == 0 => growth::judge(&evidence, query, f64::INFINITY),

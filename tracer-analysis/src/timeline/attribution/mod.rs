@@ -139,7 +139,10 @@ impl ClassHistories {
                 let shared = histories.entry((stack, pool, pid)).or_default();
                 shared.changes.extend(changes);
                 shared.is_estimated = true;
-                shared.split_bytes += if fraction < 1.0 - 2.0 * MIN_SHARE { part(gain) as f64 } else { 0.0 };
+                match fraction < 1.0 - 2.0 * MIN_SHARE {
+                    true => shared.split_bytes += part(gain) as f64,
+                    false => shared.own_class = shared.own_class.max(Some((gain, class))),
+                }
                 shared.ambiguous_bytes += if is_ambiguous { part(gain) as f64 } else { 0.0 };
             }
         }
