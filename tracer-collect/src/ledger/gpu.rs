@@ -114,7 +114,15 @@ impl Ledger {
         let tensors = &mut process.tensors;
         if let Some(estimates) = &mut tensors.estimates {
             let DeviceBlock { size, stack, .. } = block;
-            let kept = KeptBlock { size, stack, born, watch_end: None, weight: 1.0, seen_by: SeenBy::Window };
+            let kept = KeptBlock {
+                size,
+                stack,
+                born,
+                watch_end: None,
+                weight: 1.0,
+                seen_by: SeenBy::Window,
+                checks: 0,
+            };
             let estimate = estimates.get_mut(&block.pool);
             self.dropped_blocks +=
                 u64::from(estimate.is_some_and(|estimate| !estimate.kept_table.insert(address, kept)));
@@ -173,7 +181,7 @@ impl Ledger {
             |stack| births.get(&stack).is_some_and(|(first, last)| last - first >= (now - since) / 4);
         let kept = |(&address, &Entry { size, stack, born, .. }): (&u64, &Entry)| {
             let (watch_end, seen_by) = (Some(now), SeenBy::Ledger);
-            (address, KeptBlock { size, stack, born, watch_end, weight: 1.0, seen_by })
+            (address, KeptBlock { size, stack, born, watch_end, weight: 1.0, seen_by, checks: 0 })
         };
         let estimate = |pool| {
             let own = blocks.iter().filter(|(_, entry)| entry.pool == pool && recurs(entry.stack)).map(kept);

@@ -13,7 +13,7 @@ use super::tables::kept::{BlockCheck, KeptBlock, KeptTable, SeenBy};
 use crate::estimates::LikelyStacks;
 
 /// The most kept blocks that each census checks.
-const MAX_CHECKS: usize = 256;
+const MAX_CHECKS: usize = 2048;
 
 impl Ledger {
     fn kept_table(&mut self, pid: Pid) -> Option<&mut KeptTable> {
@@ -75,7 +75,8 @@ impl Ledger {
         // Subtract what `SizeClass::of_block` adds for a header, so that the block's class is the mapping's.
         let (size, born) = ((range.end - range.start).saturating_sub(16), self.now_ms);
         let weight = 2f64.powi(sample_log2 as i32);
-        let kept = KeptBlock { size, stack, born, watch_end: None, weight, seen_by: SeenBy::Mapping };
+        let kept =
+            KeptBlock { size, stack, born, watch_end: None, weight, seen_by: SeenBy::Mapping, checks: 0 };
         self.dropped_blocks +=
             u64::from(self.kept_table(pid).is_some_and(|table| !table.insert(range.start, kept)));
     }
@@ -118,11 +119,11 @@ impl Ledger {
         self.kept_table(pid).map(|table| table.next_checks(MAX_CHECKS)).unwrap_or_default()
     }
 
-    /// Removes the kept blocks that a census found to be free.
-    pub fn mark_freed(&mut self, pid: Pid, checks: &[BlockCheck]) {
+    /// Records which of the kept blocks a census has found to be freed, and which to be alive.
+    pub fn mark_checked(&mut self, pid: Pid, checks: &[(BlockCheck, bool)]) {
         let now = self.now_ms;
         if let Some(table) = self.kept_table(pid) {
-            checks.iter().for_each(|&check| table.mark_freed(check, now));
+            checks.iter().for_each(|&(check, is_freed)| table.mark_checked(check, is_freed, now));
         }
     }
 

@@ -117,11 +117,11 @@ impl HeapState {
         let blocks = sampled.into_iter().filter_map(|chunk| sample.block(chunk));
         let mut blocks = Vec::from_iter(blocks.chain(mapped.arenas.iter().flatten().copied()));
         blocks.sort_unstable_by_key(|block| block.address);
-        let gone = target.claims.iter().filter(|check| chunks::is_freed(memory, &free, check));
+        let checked = target.claims.iter().map(|&check| (check, chunks::is_freed(memory, &free, &check)));
         // A page that has gone to swap meanwhile reads as nothing, which would look like a freed block.
-        let gone = Some(gone.copied().collect()).filter(|_| memory.refusals() == refusals)?;
+        let checked = Some(checked.collect()).filter(|_| memory.refusals() == refusals)?;
         self.arenas = arenas;
-        send(MeasureEvent::Freed(target.pid, gone));
+        send(MeasureEvent::Checked(target.pid, checked));
         send(MeasureEvent::Sampled(target.pid, blocks));
         let arenas = mapped.arenas.map(|arenas| ClassCount {
             bytes: arenas.iter().map(|arena| arena.size as i64).sum(),

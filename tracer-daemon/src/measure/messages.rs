@@ -36,8 +36,8 @@ pub(crate) struct Measurement {
 pub(crate) enum MeasureEvent {
     /// A process's heap holes, each as its size and the address of the block above it.
     Holes(Pid, Vec<(u64, u64)>),
-    /// Those of a process's [`MeasureTarget::claims`] that turned out to be freed.
-    Freed(Pid, Vec<BlockCheck>),
+    /// Each of a process's [`MeasureTarget::claims`], and whether it turned out to be freed.
+    Checked(Pid, Vec<(BlockCheck, bool)>),
     /// The live bytes and the resident bytes of each process whose heap probes are off.
     Live(Vec<(Pid, i64, u64)>),
     Counted(Vec<Census>),

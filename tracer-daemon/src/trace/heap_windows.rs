@@ -197,7 +197,7 @@ impl HeapWindows {
         let Tracker { job, ledger, .. } = tracker;
         match event {
             MeasureEvent::Holes(pid, holes) => ledger.set_holes(pid, &holes),
-            MeasureEvent::Freed(pid, blocks) => ledger.mark_freed(pid, &blocks),
+            MeasureEvent::Checked(pid, blocks) => ledger.mark_checked(pid, &blocks),
             MeasureEvent::Sampled(pid, blocks) => ledger.set_counted(pid, blocks),
             MeasureEvent::Live(levels) => {
                 for (pid, live, resident) in levels.into_iter().filter(|it| job.processes.contains_key(&it.0))

@@ -34,7 +34,8 @@ fn is_kept_alike(a: &Finding, b: &Finding) -> bool {
             (a.kind, &a.package) == (b.kind, &b.package)
                 && (a.package.is_some() || a.kind == OwnerKind::Garbage)
         }
-        _ => false,
+        // A reader cannot tell one size class from another, so those of which nothing more is known are listed as one.
+        _ => [a, b].iter().all(|it| it.is_unexplained()),
     };
     is_same && (a.verdict, a.memory) == (b.verdict, b.memory)
 }
@@ -131,6 +132,12 @@ impl Finding {
     fn is_site_doubtful(&self) -> bool {
         (self.cause == Cause::PythonObjects || self.site.is_none())
             && self.kept_at().is_some_and(|line| !self.stack.contains(line))
+    }
+
+    /// Whether it is of allocations whose line and holder are both unknown.
+    fn is_unexplained(&self) -> bool {
+        let is_answered = self.holder.is_some() || self.owner.is_some() || self.lost;
+        self.cause == Cause::Allocations && self.site.is_none() && !is_answered
     }
 
     /// Whether its blocks are known to be a holder's.

@@ -18,6 +18,10 @@ const MAX_STORED: usize = 4096;
 const MAX_PER_GROUP: usize = 32;
 /// A stack needs this many long-lived blocks to count, since a single one can be chance.
 const MIN_BLOCKS: usize = 2;
+/// A leak can be spread over so many stacks that a window sees each only once. Such blocks count once this many of
+/// them have each been found alive by [`MIN_CHECKS`] censuses, which the blocks of a step seldom are.
+const MIN_SCATTERED: usize = 16;
+const MIN_CHECKS: u8 = 6;
 /// The factor that reduces the weight of a stack which a later window did not see.
 const STALE_WEIGHT: f64 = 0.125;
 /// If a smaller share of a class's blocks replace older ones, the class is taken to have no cache.
@@ -44,6 +48,8 @@ pub(crate) struct KeptBlock {
     /// The number of blocks that this one stands for.
     pub(crate) weight: f64,
     pub(crate) seen_by: SeenBy,
+    /// How many censuses have found it alive.
+    pub(crate) checks: u8,
 }
 
 impl KeptBlock {
@@ -235,9 +241,11 @@ impl KeptTable {
         checks
     }
 
-    pub(crate) fn mark_freed(&mut self, check: BlockCheck, now: u32) {
-        if self.at(check.address).is_some_and(|kept| kept.born == check.born) {
-            self.remove(check.address..check.address.saturating_add(1), now);
+    pub(crate) fn mark_checked(&mut self, check: BlockCheck, is_freed: bool, now: u32) {
+        match self.blocks.get_mut(&check.address).filter(|kept| kept.born == check.born) {
+            Some(_) if is_freed => self.remove(check.address..check.address.saturating_add(1), now),
+            Some(kept) => kept.checks = kept.checks.saturating_add(1),
+            None => {}
         }
     }
 
@@ -265,9 +273,21 @@ impl KeptTable {
         }
     }
 
+    /// Yields the blocks that point to the sites of their classes, with their weights. Scattered blocks do so only
+    /// in the classes that have no better evidence.
+    fn evidence(&self, now: u32) -> impl Iterator<Item = (&KeptBlock, f64)> {
+        let repeated = Vec::from_iter(self.repeated(now));
+        let classes = FxHashSet::from_iter(repeated.iter().map(|(kept, _)| kept.class()));
+        let is_verified = |kept: &&KeptBlock| kept.checks >= MIN_CHECKS && kept.seen_by == SeenBy::Window;
+        let scattered =
+            self.blocks.values().filter(is_verified).filter(|kept| !classes.contains(&kept.class()));
+        let scattered = Some(Vec::from_iter(scattered)).filter(|blocks| blocks.len() >= MIN_SCATTERED);
+        repeated.into_iter().chain(scattered.into_iter().flatten().map(|kept| (kept, kept.weight)))
+    }
+
     /// Yields the long-lived blocks of stacks that have several. Each weight is reduced by the share of the
     /// stack's blocks that turned out to be freed.
-    fn evidence(&self, now: u32) -> impl Iterator<Item = (&KeptBlock, f64)> {
+    fn repeated(&self, now: u32) -> impl Iterator<Item = (&KeptBlock, f64)> {
         let long_lived = move || self.blocks.values().filter(move |kept| self.is_long_lived(kept, now));
         let mut counts = FxHashMap::<StackId, (usize, f64)>::default();
         for kept in long_lived() {
@@ -369,7 +389,15 @@ mod tests {
     const CACHE: StackId = StackId(4);
 
     fn block(stack: StackId, born: u32) -> KeptBlock {
-        KeptBlock { size: 4096, stack, born, watch_end: None, weight: 1.0, seen_by: SeenBy::Window }
+        KeptBlock {
+            size: 4096,
+            stack,
+            born,
+            watch_end: None,
+            weight: 1.0,
+            seen_by: SeenBy::Window,
+            checks: 0,
+        }
     }
 
     fn kept(table: &KeptTable, stack: StackId) -> i64 {
@@ -397,9 +425,24 @@ mod tests {
     fn a_stack_counts_for_less_as_its_blocks_turn_out_to_be_freed() {
         let mut table = window();
         for expected in [4, 0] {
-            table.next_checks(2).into_iter().for_each(|check| table.mark_freed(check, 200));
+            table.next_checks(2).into_iter().for_each(|check| table.mark_checked(check, true, 200));
             assert_eq!(kept(&table, LEAK), expected);
         }
+    }
+
+    #[test]
+    fn single_blocks_of_many_stacks_count_once_censuses_have_kept_finding_them() {
+        let stacks_named = |blocks: u32, censuses| {
+            let mut table = KeptTable::default();
+            table.open(0);
+            (10..10 + blocks).for_each(|id| _ = table.insert(u64::from(id) << 13, block(StackId(id), 0)));
+            table.close(100);
+            for _ in 0..censuses {
+                table.next_checks(100).into_iter().for_each(|check| table.mark_checked(check, false, 200));
+            }
+            table.levels(9999).len()
+        };
+        assert_eq!([stacks_named(40, 5), stacks_named(40, 6), stacks_named(5, 60)], [0, 40, 0]);
     }
 
     #[test]
