@@ -115,8 +115,10 @@ pub fn command(pid: Pid) -> Vec<String> {
     String::from_utf8_lossy(&text).split('\0').filter(|word| !word.is_empty()).map(str::to_owned).collect()
 }
 
-pub fn cpu_seconds(pid: Pid) -> Option<f64> {
-    stat(pid).map(|stat| (stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64)
+/// Returns the CPU time of all a process's threads: that outside the kernel, and that inside.
+pub fn cpu_seconds(pid: Pid) -> Option<[f64; 2]> {
+    stat(pid)
+        .map(|stat| [stat.utime, stat.stime].map(|ticks| ticks as f64 / procfs::ticks_per_second() as f64))
 }
 
 /// Returns the seconds for which a process's main thread has run, and those for which it has waited for a core.

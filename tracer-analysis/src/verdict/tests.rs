@@ -856,3 +856,18 @@ fn a_site_that_gains_what_another_gives_up_leaks_only_if_their_sum_grows() {
         assert_eq!(Report::of(&TraceBuilder::with_sites(sites).epochs(10, &gains).end()).verdict, verdict);
     }
 }
+
+#[test]
+fn rates_per_hour_and_the_forecast_are_for_the_pace_without_tracing() {
+    let [untraced, slowed] = [0.0, 3.0].map(|delay| {
+        let mut trace = TraceBuilder::with_heap();
+        for epoch in 1..=8 {
+            let delay_seconds = delay * f64::from(epoch);
+            trace.span.overhead = Some(Overhead { delay_seconds, ..Overhead::default() });
+            trace.lasting(1.0 + delay).grow(1, 4, 4);
+        }
+        let report = trace.check(Leak);
+        (report.findings[0].bytes_per_hour / MIB, report.forecast.unwrap().seconds.round())
+    });
+    assert_eq!((slowed, untraced.0), (untraced, 4 * 3600));
+}

@@ -20,6 +20,8 @@ const STRETCH_FACTOR: f64 = 8.0;
 const TRIAL_SECONDS: f64 = 0.03;
 /// A thread that mostly sleeps can wait for a core far longer than it runs, yet more work would not wait longer.
 const MAX_CONTENTION: f64 = 4.0;
+/// Traps disturb the caches so much that they can make a job's own code take this many times as long.
+const MAX_USER_SLOWDOWN: f64 = 3.0;
 
 /// Returns the part of a limit's share that probes may use, which is at least half.
 fn probe_share(limit: BudgetLimit) -> f64 {
@@ -30,8 +32,9 @@ fn probe_share(limit: BudgetLimit) -> f64 {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct JobTimes {
     pub elapsed: f64,
-    /// The CPU time of all its threads.
+    /// The CPU time of all its threads, and the part of that outside the kernel.
     pub cpu: f64,
+    pub user: f64,
     /// For how long its main threads have run, and for how long they have waited for a core.
     pub ran: f64,
     pub waited: f64,
@@ -59,14 +62,17 @@ impl Budget {
     }
 
     pub fn advance(&mut self, now: JobTimes) {
-        let spent_before = self.recent.back().map_or(0.0, |&(_, spent)| spent);
+        // Where probes take nearly all of the time, a small error in their prices would leave none for the job.
+        let added = |(times, spent): (JobTimes, f64)| spent.min(times.cpu - times.user / MAX_USER_SLOWDOWN);
+        let (added_before, added) =
+            (self.recent.back().copied().map_or(0.0, added), added((now, self.spent)));
         self.recent.push_back((now, self.spent));
         while self.recent.get(1).is_some_and(|(then, _)| now.elapsed - then.elapsed >= STRETCH_SECONDS) {
             self.recent.pop_front();
         }
         // Threads hit probes in parallel, so the elapsed time loses only the probes' share of CPU time.
-        let (stretch, own) = (self.stretch().0, (1.0 - self.spent / now.cpu).max(0.0));
-        self.delay += (self.spent - spent_before) * self.contention().min(stretch.elapsed / stretch.cpu);
+        let (stretch, own) = (self.stretch().0, (1.0 - added / now.cpu).max(0.0));
+        self.delay += (added - added_before) * self.contention().min(stretch.elapsed / stretch.cpu);
         self.running = self.running.max(now.elapsed.min(now.cpu) * own);
     }
 
@@ -77,6 +83,7 @@ impl Budget {
         let times = JobTimes {
             elapsed: to.elapsed - from.elapsed,
             cpu: to.cpu - from.cpu,
+            user: to.user - from.user,
             ran: to.ran - from.ran,
             waited: to.waited - from.waited,
         };
@@ -155,7 +162,13 @@ mod tests {
 
     /// The times of a job with one thread that gets `share` of a core.
     fn busy(elapsed: f64, share: f64) -> JobTimes {
-        JobTimes { elapsed, cpu: elapsed * share, ran: elapsed * share, waited: elapsed * (1.0 - share) }
+        JobTimes {
+            elapsed,
+            cpu: elapsed * share,
+            user: 0.0,
+            ran: elapsed * share,
+            waited: elapsed * (1.0 - share),
+        }
     }
 
     #[test]
@@ -211,6 +224,14 @@ mod tests {
     }
 
     #[test]
+    fn overpriced_probes_leave_the_job_a_part_of_its_user_time() {
+        let mut budget = Budget::new(None);
+        budget.spent = 9.0;
+        budget.advance(JobTimes { user: 1.5, ..busy(8.0, 1.0) });
+        assert_eq!((budget.running, budget.delay), (0.5, 7.5));
+    }
+
+    #[test]
     fn the_delay_allows_for_parallel_threads_for_shared_cores_and_for_sleep() {
         let delay = |times| {
             let mut budget = Budget::new(None);
@@ -219,7 +240,7 @@ mod tests {
             budget.delay
         };
         let parallel = JobTimes { cpu: 16.0, ..busy(4.0, 1.0) };
-        let sleepy = JobTimes { elapsed: 4.0, cpu: 1.5, ran: 1.5, waited: 0.0 };
+        let sleepy = JobTimes { elapsed: 4.0, cpu: 1.5, ran: 1.5, ..JobTimes::default() };
         assert_eq!([busy(4.0, 1.0), parallel, busy(4.0, 0.5), sleepy].map(delay), [1.0, 0.25, 2.0, 1.0]);
     }
 }

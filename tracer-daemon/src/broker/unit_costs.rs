@@ -20,7 +20,7 @@ use crate::system::thread_seconds;
 const CALLS: u32 = 100;
 const ROUNDS: usize = 7;
 /// A trap in a real job costs this many times more: its program has work to do, and it disturbs the caches.
-const JOB_FACTOR: f64 = 1.45;
+const JOB_FACTOR: f64 = 1.6;
 
 /// The costs of probes depend only on the machine, so all traces share one measurement.
 static MEASURED: OnceLock<UnitCosts> = OnceLock::new();

@@ -119,7 +119,7 @@ impl Worker {
         let cores = self.limits.max_worker_cpu;
         let (mut overdue, mut used, mut balance) = (0, 0.0, cores * BURST_CHECKS);
         while !self.handle.ends_within(CHECK_INTERVAL) {
-            let total = cpu_seconds(self.child.id()).unwrap_or(used);
+            let total = cpu_seconds(self.child.id()).map_or(used, |[user, system]| user + system);
             balance = (balance + cores - (total - used)).min(cores * BURST_CHECKS);
             (overdue, used) = (if is_due() { overdue + 1 } else { 0 }, total);
             if balance < 0.0 {

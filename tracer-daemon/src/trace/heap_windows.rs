@@ -1,7 +1,7 @@
 //! Keeps the heap probes within the budget. They stay on while they are cheap, and otherwise come on only in windows.
 
 use tracer_collect::overhead::budget::Budget;
-use tracer_collect::overhead::probe_schedule::{ProbeSchedule, WindowPlan, WindowResult};
+use tracer_collect::overhead::probe_schedule::{ProbeSchedule, ProbeSet, WindowPlan, WindowResult};
 use tracer_model::budget::BudgetLimit;
 use tracer_model::{NoticeCode, Overhead, Pid};
 
@@ -19,6 +19,8 @@ const MIN_PILE_UP: u64 = 16 << 20;
 const MAX_TENSOR_RESERVE: f64 = 2.0;
 /// The slow removal of probes can explain that the budget is exceeded by this many seconds.
 const MAX_OVERDRAFT: f64 = 2.0;
+/// The traps on aligned blocks alone are so far apart that each finds the caches cold, and costs this much more.
+const SPARSE_FACTOR: f64 = 1.6;
 
 struct HeapWindow {
     plan: WindowPlan,
@@ -32,6 +34,8 @@ struct HeapWindow {
 #[derive(Default)]
 pub(super) struct HeapWindows {
     pub(super) budget: Budget,
+    /// What the probes have cost at the prices of frequent traps.
+    counted: f64,
     clock: JobClock,
     schedule: ProbeSchedule,
     open: Option<HeapWindow>,
@@ -52,7 +56,7 @@ impl HeapWindows {
         Overhead {
             added_seconds: self.budget.spent + sampling_seconds,
             running_seconds: self.budget.running,
-            delay_seconds: self.budget.delay,
+            delay_seconds: self.budget.delay.max(0.0),
             windows: self.count,
             estimated_since: self.estimated_since,
         }
@@ -67,12 +71,17 @@ impl HeapWindows {
     /// Takes the seconds that all probes have cost so far, and turns the heap probes off if that is too much.
     /// `were_removed` says that the broker has done so already.
     pub(super) fn charge(&mut self, spent: f64, were_removed: bool, tracker: &mut Tracker, now_ns: u64) {
-        self.budget.spent = spent;
+        self.budget.spent += (spent - std::mem::replace(&mut self.counted, spent)) * self.price_factor();
         if !tracker.job.is_throttled && (were_removed || !self.budget.allows_constant_probes(0.0)) {
             tracker.job.throttle();
         } else if were_removed {
             self.close_window(tracker, now_ns);
         }
+    }
+
+    fn price_factor(&self) -> f64 {
+        let is_sparse = self.open.as_ref().is_some_and(|window| window.plan.probe_set == ProbeSet::Aligned);
+        if is_sparse { SPARSE_FACTOR } else { 1.0 }
     }
 
     /// Whether the heap probes are off.
@@ -83,7 +92,7 @@ impl HeapWindows {
     /// Returns the seconds that the heap probes which are on may still cost.
     pub(super) fn allowance(&self, job: &Job) -> f64 {
         match &self.open {
-            Some(window) => window.spend_limit - self.budget.spent,
+            Some(window) => (window.spend_limit - self.budget.spent) / self.price_factor(),
             None if job.is_throttled => 0.0,
             None => self.budget.left_for_constant_probes(0.0),
         }

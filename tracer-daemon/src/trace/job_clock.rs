@@ -11,8 +11,8 @@ const PAUSE_PER_PROCESS: f64 = 0.01;
 #[derive(Default)]
 pub(super) struct JobClock {
     total: JobTimes,
-    /// Each process's CPU time at the last reading, and for how long its main thread had run and waited.
-    last: FxHashMap<Pid, [f64; 3]>,
+    /// Each process's part of the [`JobTimes`] at the last reading, from `cpu` to `waited`.
+    last: FxHashMap<Pid, [f64; 4]>,
 }
 
 impl JobClock {
@@ -20,13 +20,14 @@ impl JobClock {
     pub(super) fn read(&mut self, pids: impl Iterator<Item = Pid>, elapsed: f64) -> Option<JobTimes> {
         (elapsed >= self.total.elapsed + PAUSE_PER_PROCESS * self.last.len() as f64).then_some(())?;
         let read = |pid| {
-            let [ran, waited] = schedule_seconds(pid).unwrap_or_default();
-            Some((pid, [cpu_seconds(pid)?, ran, waited]))
+            let ([user, system], [ran, waited]) =
+                (cpu_seconds(pid)?, schedule_seconds(pid).unwrap_or_default());
+            Some((pid, [user + system, user, ran, waited]))
         };
         let before = std::mem::replace(&mut self.last, pids.filter_map(read).collect());
         for (now, before) in self.last.iter().filter_map(|(pid, now)| Some((now, before.get(pid)?))) {
-            let JobTimes { cpu, ran, waited, .. } = &mut self.total;
-            (0..).zip([cpu, ran, waited]).for_each(|(at, sum)| *sum += (now[at] - before[at]).max(0.0));
+            let JobTimes { cpu, user, ran, waited, .. } = &mut self.total;
+            (0..).zip([cpu, user, ran, waited]).for_each(|(at, sum)| *sum += (now[at] - before[at]).max(0.0));
         }
         self.total.elapsed = elapsed;
         Some(self.total)

@@ -3,7 +3,7 @@
 use crate::support::*;
 
 fn trace(script: &str, words: &str) -> Report {
-    let dir = TestDir::new();
+    let dir = TestDir::with_default_burst();
     let environment = if script.starts_with("keras") { "tensorflow" } else { "torch" };
     let mut job = dir.start(&mut dir.python(environment, script, words));
     job.await_text("ready\n");

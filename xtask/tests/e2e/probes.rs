@@ -1,6 +1,6 @@
 //! Tests what the probes count, and that they are removed when leakline dies.
 
-use rustix::process::Signal;
+use rustix::process::{Signal, kill_process};
 
 use crate::support::*;
 
@@ -64,10 +64,11 @@ fn an_overflowing_ring_is_logged_and_counted_and_makes_no_leak() {
     let (mut daemon, address) = dir.daemon("");
     let mut job = dir.start_ready(&mut dir.command(dir.build("storm.c", ""), ""));
     let tracer = dir.attach(&job, &format!("{EPOCH_LINE} --epochs 6 --connect {address}"));
-    daemon.signal(Signal::STOP);
+    let worker = daemon.workers()[0];
+    kill_process(worker, Signal::STOP).unwrap();
     job.resume();
     job.await_text("stormed");
-    daemon.signal(Signal::CONT);
+    kill_process(worker, Signal::CONT).unwrap();
     daemon.await_text("dropped data");
     job.resume();
     tracer.finish().succeeded();

@@ -183,22 +183,6 @@ for epoch in range(8):
     report.check(report["growth"]["shared"]["gained"].as_i64() >= Some(16 * MIB), "shared mappings");
 });
 
-#[test]
-fn attach_without_capabilities_gives_roles_causes_and_a_forecast_but_no_site() {
-    let dir = TestDir::new();
-    let mut job = dir.start_ready(&mut dir.unprivileged(&dir.python("python-3.12", "family.py", "fork")));
-    job.resume();
-    job.await_text("epoch 2");
-    dir.finish(
-        &mut dir.unprivileged(&dir.leakline(&format!("attach {} -o {RECORDING} --epochs 12", job.pid()))),
-    )
-    .succeeded();
-    let report = dir.report();
-    report.clock("output").notice("no_probes", "lacks CAP_SYS_ADMIN").rate(0, 4 * MIB, 10).explained();
-    assert_eq!(report["findings"][0]["roles"], json!(["worker 0", "worker 1"]));
-    assert!(report["findings"][0]["site"].is_null() && report["forecast"]["epochs"].as_f64() > Some(1.0));
-}
-
 /// A copy of the sampler that asks for a `dlsym` of another name stands in for a glibc before 2.34, which has none.
 #[test]
 fn a_program_without_dlsym_is_sampled_too() {

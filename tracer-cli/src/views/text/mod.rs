@@ -103,7 +103,10 @@ fn overhead(cost: Overhead) -> String {
         return "The heap was counted by size from outside the job, so its figures are estimates.".into();
     }
     let mut text = format!("Tracing added about {}", duration(cost.added_seconds));
-    if cost.running_seconds >= 1.0 {
+    // The job's own time is what is left after the added time, so it is uncertain where little is left.
+    if cost.added_seconds > 2.0 * cost.running_seconds.max(1.0) {
+        text += " (most of its running time)";
+    } else if cost.running_seconds >= 1.0 {
         text += &format!(" ({:.1}%)", 100.0 * cost.added_seconds / cost.running_seconds);
     }
     let Some(since) = cost.estimated_since else { return text + " to the job." };

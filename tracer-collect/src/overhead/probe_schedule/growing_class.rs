@@ -69,8 +69,12 @@ impl GrowingClass {
         self.recent.into_iter().min().unwrap_or(0).max(self.lowest.bytes) - self.lowest.bytes
     }
 
+    pub(super) fn has_grown(&self) -> bool {
+        self.gain() >= MIN_GAIN + 2 * self.largest_fall
+    }
+
     pub(super) fn is_candidate(&self, now_ns: u64) -> bool {
-        self.gain() >= MIN_GAIN + 2 * self.largest_fall && now_ns >= self.resume_ns
+        self.has_grown() && now_ns >= self.resume_ns
     }
 
     pub(super) fn back_off(&mut self, now_ns: u64) {

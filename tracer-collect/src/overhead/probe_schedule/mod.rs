@@ -113,8 +113,10 @@ impl ProbeSchedule {
             growth.rose_ns.is_some_and(|rose| now_ns < rose + 2 * period_ns)
         };
         let priority = |growth: &GrowingClass| growth.gain() >> growth.tries.min(16);
-        // Heap holes are usually caused by a leak, so the leak's class goes first.
-        let has_leak = growing().any(|((_, class), growth)| *class != SizeClass::HOLES && is_live(growth));
+        // Heap holes are usually caused by a leak, so they get no window beside one, even once its site is known.
+        let is_leak = |growth: &GrowingClass| growth.has_grown() && is_live(growth);
+        let has_leak =
+            self.classes.iter().any(|((_, class), growth)| *class != SizeClass::HOLES && is_leak(growth));
         let candidates = || growing().filter(|((_, class), _)| *class != SizeClass::HOLES || !has_leak);
         let live = candidates().filter(|(_, growth)| is_live(growth));
         let best = live.map(|(_, growth)| priority(growth)).max().unwrap_or(0);
@@ -211,6 +213,26 @@ mod tests {
     fn a_steady_leak_that_paused_once_is_tried_again() {
         let opened = windows(|time| if (12..18).contains(&time) { 11 } else { time }, |time| time > 100);
         assert!(opened.iter().any(|time| (101..400).contains(time)), "{opened:?}");
+    }
+
+    #[test]
+    fn a_leak_that_starts_late_gets_a_window_as_soon_as_an_early_one() {
+        assert_eq!(windows(|time| (time - 1200).max(0), |_| true)[0], 1209);
+    }
+
+    #[test]
+    fn the_holes_beside_a_known_leak_get_no_window() {
+        let (mut schedule, mut classes) = (ProbeSchedule::default(), Vec::new());
+        for time in 0..600 {
+            let count = ClassCount { bytes: (time as i64) << 20, ..ClassCount::default() };
+            let histogram = Some([SizeClass(80), SizeClass::HOLES].map(|class| (class, count)).into());
+            schedule.feed_census(&Census { pid: 1, histogram, ..Census::default() }, time * TENTH);
+            if let Some(plan) = schedule.next_window(100.0, 100.0, time * TENTH) {
+                schedule.window_closed(&plan, time * TENTH..time * TENTH, |_| WindowResult::Enough);
+                classes.push(plan.class);
+            }
+        }
+        assert_eq!(classes, [SizeClass(80); 3]);
     }
 
     #[test]

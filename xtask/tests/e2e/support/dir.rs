@@ -17,15 +17,23 @@ use super::report::Report;
 pub struct TestDir {
     folder: Arc<Scratch>,
     started: AtomicU32,
+    has_default_burst: bool,
 }
 
 impl TestDir {
+    /// [`Self::attach`] then gives a burst of 30 s, unless its flags choose one. Under the default, the speed of the
+    /// machine decides whether a fixture's figures are exact or estimates.
     pub fn new() -> Self {
         // `/tmp` may be a tmpfs, and the tests of the page cache need a disk.
         Self {
             folder: Arc::new(Scratch(tempfile::tempdir_in("/var/tmp").unwrap())),
             started: AtomicU32::new(0),
+            has_default_burst: false,
         }
+    }
+
+    pub fn with_default_burst() -> Self {
+        Self { has_default_burst: true, ..Self::new() }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -133,8 +141,9 @@ impl TestDir {
 
     /// Starts `leakline attach`, and waits until the probes are in place.
     pub fn attach(&self, job: &Process, flags: &str) -> Process {
-        let mut tracer =
-            self.start(&mut self.leakline(&format!("attach {} -f -o {RECORDING} {flags}", job.pid())));
+        let is_chosen = self.has_default_burst || flags.contains("--burst") || flags.contains("--exact");
+        let flags = format!("-f -o {RECORDING} {flags} {}", if is_chosen { "" } else { "--burst 30s" });
+        let mut tracer = self.start(&mut self.leakline(&format!("attach {} {flags}", job.pid())));
         tracer.await_text("recording to");
         tracer
     }
