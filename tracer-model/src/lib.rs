@@ -31,5 +31,5 @@ pub use holders::{
 };
 pub use notices::{Notice, NoticeCode};
 pub use process::{Member, Pid};
-pub use sizes::{Census, ClassCount, CountedBlock, SizeClass, SizeHistogram};
+pub use sizes::{Census, ClassCount, SizeClass, SizeHistogram};
 pub use updates::{Counters, Ending, Epoch, MAX_SPAN_PROCESSES, Overhead, Snapshot, Span, Timing, Update};

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use crate::deltas::Pool;
 use crate::process::Pid;
 
 /// A range of sizes within about a fifth of each other. Each doubling of size has four classes.
@@ -80,14 +79,4 @@ pub struct Census {
     pub histogram: Option<SizeHistogram>,
     /// The number and the size of CPython's arenas, if they were counted because no probe sees them being mapped.
     pub arenas: Option<ClassCount>,
-}
-
-/// A heap block or an arena of CPython's that a census has met.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CountedBlock {
-    pub address: u64,
-    pub size: u64,
-    pub pool: Pool,
-    /// The block stands for `2^sample_log2` blocks.
-    pub sample_log2: u8,
 }

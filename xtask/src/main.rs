@@ -91,6 +91,8 @@ enum Task {
         #[arg(long, default_value_t = 30)]
         minutes: u32,
     },
+    /// Measure leakline's time to start, its memory for an idle job and its CPU for 200 threads. Run it as root.
+    BenchDaemon,
     /// Measure the search for a holder in a job of 4 GiB and 5 million objects. Run it as root.
     BenchHolder,
     /// Measure how long a recording of 10,000 epochs and 100,000 stacks takes to open.
@@ -115,6 +117,7 @@ fn run_task(task: Task) -> Result<()> {
             recordings.iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>()?,
         ),
         Task::Soak { minutes } => bench::soak(minutes),
+        Task::BenchDaemon => bench::daemon(),
         Task::BenchHolder => bench::holder(),
         Task::BenchReport => bench::report(),
         Task::BenchSubprocesses => bench::subprocesses(),

@@ -20,6 +20,7 @@ pub use tables::address_map::{AddressMap, Zone, ZoneKind};
 pub use tables::blocks::{BlockOrigin, SampleBlock, SiteSample};
 use tables::blocks::{HeapBlock, RecentFrees};
 use tables::changes::{Changes, Entry};
+pub use tables::counted::CountedBlock;
 use tables::counted::CountedBlocks;
 use tables::driver::DriverBlocks;
 pub use tables::driver::{DeviceBlock, DriverKey, GpuContext};

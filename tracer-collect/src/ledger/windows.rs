@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tracer_common::sampling::ChunkHeader;
-use tracer_model::{CountedBlock, Delta, Pid, Pool, SizeClass, StackId};
+use tracer_model::{Delta, Pid, Pool, SizeClass, StackId};
 
 use super::Ledger;
 use super::tables::address_map::{AddressMap, ZoneKind};
 use super::tables::changes::Changes;
+use super::tables::counted::CountedBlock;
 use super::tables::kept::{BlockCheck, KeptBlock, KeptTable, SeenBy};
 use crate::estimates::LikelyStacks;
 

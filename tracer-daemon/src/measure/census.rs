@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use tracer_collect::ledger::{AddressMap, ZoneKind};
+use tracer_collect::ledger::{AddressMap, CountedBlock, ZoneKind};
 use tracer_host::process::RssCounters;
-use tracer_model::{Census, ClassCount, CountedBlock, Pid, Pool, SizeClass};
+use tracer_model::{Census, ClassCount, Pid, Pool, SizeClass};
 
 use super::chunks::{self, ChunkCounter};
 use super::glibc;

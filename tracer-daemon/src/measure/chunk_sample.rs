@@ -3,8 +3,9 @@
 //! The choice depends on the address, and a class's sample only ever gets sparser. So a block that is in the sample
 //! now would have been in it at every earlier census, and one that was not there must be new.
 
+use tracer_collect::ledger::CountedBlock;
 use tracer_common::sampling::is_sampled;
-use tracer_model::{CountedBlock, Pool, SizeClass};
+use tracer_model::{Pool, SizeClass};
 
 /// A class is sampled half as densely whenever it has this many blocks in the sample.
 const MAX_PER_CLASS: u32 = 2048;

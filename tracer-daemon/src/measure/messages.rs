@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 
-use tracer_collect::ledger::{AddressMap, BlockCheck};
-use tracer_model::{Census, CountedBlock, Footprint, Pid};
+use tracer_collect::ledger::{AddressMap, BlockCheck, CountedBlock};
+use tracer_model::{Census, Footprint, Pid};
 
 /// A process to measure, with what the event loop knew of it when it sent the request.
 pub(crate) struct MeasureTarget {

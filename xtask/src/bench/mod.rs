@@ -3,6 +3,7 @@
 //! A traced and an untraced copy share one core at the same time, so both meet the same noise. The
 //! figure is the ratio of their CPU time per step.
 
+mod daemon;
 mod holder;
 mod report;
 mod soak;
@@ -13,12 +14,12 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use serde_json::Value;
 
 use crate::shell::{Run, command};
 use crate::{suite, tools};
+pub(crate) use daemon::daemon;
 pub(crate) use holder::holder;
 pub(crate) use report::report;
 pub(crate) use soak::soak;
@@ -72,21 +73,6 @@ fn watch(daemon: &BenchDaemon, seconds: u32) -> Result<String> {
     Ok(format!("{:.1}% | {memory:.0} MiB | {:.1} MiB", 100.0 * rate(0), 3600.0 * rate(1)))
 }
 
-/// Checks that the leak was found. Returns the report's stated slowdown and share of lost events.
-fn read_report(daemon: &BenchDaemon) -> Result<String> {
-    let report: Value = serde_json::from_str(&daemon.report("json")?)?;
-    let source = report["findings"][0]["site"]["source"].as_str().unwrap_or_default();
-    let is_right = report["verdict"] == "leak" && source.starts_with("kept.append(");
-    ensure!(is_right, "the answer is wrong:\n{}", daemon.report("text")?);
-    let share = |group: &str, part: &str, whole: &str| {
-        Some(report[group][part].as_f64()? / report[group][whole].as_f64()?)
-    };
-    let added = share("overhead", "added_seconds", "running_seconds");
-    let lost = share("counters", "lost_events", "events");
-    let (added, lost) = added.zip(lost).context("the report lacks a figure")?;
-    Ok(format!("{:.3} | {:.3}%", 1.0 + added, 100.0 * lost))
-}
-
 /// Returns the slowdown in the first minute, in the slowest stretch, and after that minute. `clock` is 0 for the elapsed
 /// time and 1 for the CPU time.
 fn slowdowns(traced: &mut Workload, plain: &mut Workload, clock: usize) -> Result<String> {
@@ -129,7 +115,7 @@ fn measure(tool: Tool, model: &str, seconds: u32, python: &Path) -> Result<Strin
     let ratios = slowdowns(&mut traced, &mut plain, if is_large { 0 } else { 1 })?;
     attached.iter_mut().chain([&mut traced.process]).try_for_each(|started| started.0.wait().map(drop))?;
     Ok(match daemon_usage {
-        Some(daemon_usage) => format!("{ratios} | {} | {daemon_usage}", read_report(&daemon)?),
+        Some(daemon_usage) => format!("{ratios} | {} | {daemon_usage}", daemon.check_report()?),
         None => format!("{ratios}"),
     })
 }

@@ -4,8 +4,9 @@ use std::io::{BufRead, BufReader, Lines, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
-use anyhow::{Context, Result};
-use procfs::process::{Process, Stat};
+use anyhow::{Context, Result, ensure};
+use procfs::process::{Process, Stat, Status};
+use serde_json::Value;
 
 use crate::shell::{Run, binary, command, size_mib};
 
@@ -99,13 +100,19 @@ impl BenchDaemon {
         Ok(procfs::process::all_processes()?.flatten().filter(is_ours).collect())
     }
 
-    pub(super) fn anonymous_mib(&self) -> Result<f64> {
-        let kib = self
-            .processes()?
-            .iter()
-            .filter_map(|process| process.status().ok()?.rssanon)
-            .reduce(|a, b| a + b);
+    fn mib(&self, kib: fn(Status) -> Option<u64>) -> Result<f64> {
+        let kib =
+            self.processes()?.iter().filter_map(|process| kib(process.status().ok()?)).reduce(|a, b| a + b);
         Ok(kib.context("the daemon has ended")? as f64 / 1024.0)
+    }
+
+    pub(super) fn anonymous_mib(&self) -> Result<f64> {
+        self.mib(|status| status.rssanon)
+    }
+
+    /// Includes the mapped files, and both mappings of the kernel's ring.
+    pub(super) fn resident_mib(&self) -> Result<f64> {
+        self.mib(|status| status.vmrss)
     }
 
     /// Includes the workers that have ended.
@@ -124,6 +131,21 @@ impl BenchDaemon {
 
     pub(super) fn recorded_mib(&self) -> Result<f64> {
         size_mib(&self.recording)
+    }
+
+    /// Checks that the leak was found. Returns the report's stated slowdown and share of lost events.
+    pub(super) fn check_report(&self) -> Result<String> {
+        let report: Value = serde_json::from_str(&self.report("json")?)?;
+        let source = report["findings"][0]["site"]["source"].as_str().unwrap_or_default();
+        let is_right = report["verdict"] == "leak" && source.starts_with("kept.append(");
+        ensure!(is_right, "the answer is wrong:\n{}", self.report("text")?);
+        let share = |group: &str, part: &str, whole: &str| {
+            Some(report[group][part].as_f64()? / report[group][whole].as_f64()?)
+        };
+        let added = share("overhead", "added_seconds", "running_seconds");
+        let lost = share("counters", "lost_events", "events");
+        let (added, lost) = added.zip(lost).context("the report lacks a figure")?;
+        Ok(format!("{:.3} | {:.3}%", 1.0 + added, 100.0 * lost))
     }
 
     pub(super) fn report(&self, format: &str) -> Result<String> {

@@ -3,9 +3,19 @@
 //! A census knows no stacks, but the new blocks of a growing size class are enough to search for their holder. A block
 //! of the same size at the same address is taken to be the same block.
 
-use tracer_model::{CountedBlock, Pool, SizeClass, StackId};
+use tracer_model::{Pool, SizeClass, StackId};
 
 use super::changes::LiveBlock;
+
+/// A heap block or an arena of CPython's that a census has met.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CountedBlock {
+    pub address: u64,
+    pub size: u64,
+    pub pool: Pool,
+    /// The block stands for `2^sample_log2` blocks.
+    pub sample_log2: u8,
+}
 
 #[derive(Default)]
 pub(crate) struct CountedBlocks {
