@@ -43,11 +43,11 @@ impl<'a> Boundaries<'a> {
     }
 
     /// Returns the trace's ticks as its epochs, if these are intervals that nobody asked for and too few to judge.
-    /// Of a job that has ended there will be no more, so twice the least number is still too few.
+    /// Of a job that has ended there will be no more, so twice the least number is still too few for estimates.
     pub(crate) fn by_ticks(&self) -> Option<Self> {
         let timeline = self.timeline;
         let is_own_clock = self.clock == Clock::Interval && !timeline.snapshot.fixed_intervals;
-        let is_over = timeline.ending == Some(Ending::JobEnded);
+        let is_over = timeline.ending == Some(Ending::JobEnded) && timeline.uses_census();
         (is_own_clock && self.epochs() < if is_over { 2 * MIN_EPOCHS } else { MIN_EPOCHS }).then(|| {
             let mut ticks = Self::fallback(timeline, timeline.first_judged..timeline.judged_points());
             ticks.trim();

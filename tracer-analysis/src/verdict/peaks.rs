@@ -72,7 +72,8 @@ impl<'a> Analyzer<'a> {
             *sightings.entry(*pid).or_default() += 1;
         }
         let at_peak = self.groups.iter().filter(|group| group.kind == GroupKind::Hint(Hint::AtPeak));
-        let parts = at_peak.flat_map(|group| &group.parts);
+        // What has no stack was measured for the whole job, and says nothing of one process.
+        let parts = at_peak.filter(|group| group.site != Site::Unknown).flat_map(|group| &group.parts);
         let in_python = |stack| timeline.names.frames(stack).iter().any(|it| it.language == Language::Python);
         let pythons = FxHashSet::from_iter(parts.clone().filter(|it| in_python(it.stack)).map(|it| it.pid));
         // The job's own process may have gained nothing by the time of the peak.

@@ -116,9 +116,9 @@ impl Budget {
         })
     }
 
-    /// Returns the seconds that may be spent now, if `reserved` seconds of the balance are left for other probes.
+    /// Returns the seconds that may be spent now, if `reserved` seconds are left for other probes.
     pub fn available(&self, reserved: f64) -> f64 {
-        (self.balance() - reserved).min(self.most_at_once() - self.stretch().1)
+        self.balance().min(self.most_at_once() - self.stretch().1) - reserved
     }
 
     /// Returns the seconds that tensor probes may have cost since the heap probes went off, `since` seconds

@@ -17,8 +17,6 @@ use super::uprobes::{self, ProbeLink, Uprobes};
 use super::watchdog::Watchdog;
 use crate::ipc::requests::{Counts, ProbeGroup, ProbeRequest, Spending};
 
-/// At most this many threads wait for the kernel to finish removing probes.
-const MAX_REMOVALS: usize = 256;
 /// Each link takes a descriptor of the daemon's, and those must suffice for all traces.
 const MAX_LINKS: usize = 8192;
 
@@ -42,7 +40,7 @@ struct Links {
 impl Links {
     fn remove(&mut self, links: Vec<ProbeLink>) {
         self.removals.retain(|removal| !removal.is_finished());
-        if self.removals.len() >= MAX_REMOVALS {
+        if self.removals.len() >= uprobes::MAX_REMOVALS {
             let _ = self.removals.remove(0).join();
         }
         self.removals.extend(uprobes::remove(links));

@@ -14,6 +14,9 @@ use tracer_model::Pid;
 
 use super::multi::{self, ENTRY, RETURN};
 
+/// At most this many threads wait for the kernel to finish removing probes.
+pub(super) const MAX_REMOVALS: usize = 256;
+
 /// Keeps probes in place until it is dropped.
 pub(crate) enum ProbeLink {
     Multi { _link: OwnedFd },

@@ -78,8 +78,12 @@ impl Shared {
             }
             wake_after(MAX_STOP);
             drop(self.changed.wait_timeout(state, POLL_INTERVAL));
-            // The threads that wait for the kernel inherit this one's priority.
-            drop(uprobes::remove(self.take_overdue()));
+            let mut overdue = self.take_overdue().into_iter().peekable();
+            while overdue.peek().is_some() {
+                // The threads that wait for the kernel inherit this one's priority, so their number has a limit.
+                let removals = uprobes::remove(overdue.by_ref().take(uprobes::MAX_REMOVALS).collect());
+                removals.into_iter().for_each(|removal| drop(removal.join()));
+            }
         }
     }
 }

@@ -297,7 +297,12 @@ impl EpochClock {
     fn poll_variables(&mut self, now_ns: u64) -> Option<()> {
         self.would_use(Clock::Variable).then_some(())?;
         let change = |(pid, variable): &mut (Pid, EpochVariable)| Some((*pid, variable.poll(now_ns)?));
-        let (pid, (number, is_next)) = self.variables.iter_mut().find_map(change)?;
+        let change = self.variables.iter_mut().find_map(change);
+        let inner = self.variables.extract_if(.., |(_, variable)| variable.is_inner()).count();
+        if inner > 0 && self.current == Clock::Variable {
+            self.auto.as_mut()?.expires_ns = Some(now_ns);
+        }
+        let (pid, (number, is_next)) = change?;
         self.variables.retain(|(other, _)| *other == pid);
         self.auto.as_mut()?.try_mark(Clock::Variable, self.current, now_ns)?;
         self.mark(format!("epoch {number}"), Clock::Variable, now_ns, is_next);

@@ -20,7 +20,7 @@ pub(super) fn check_process(
     if now_ns < process.started_ns + SETTLED_NS || std::mem::replace(&mut process.is_checked, true) {
         return notices;
     }
-    if has_probes || process.is_sampled {
+    if has_probes || process.is_sampled || process.is_estimated {
         notices.extend(in_heap(process));
     } else if let Some(program) = program(process).filter(|_| expects_sampler) {
         let message = format!(

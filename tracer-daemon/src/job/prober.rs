@@ -137,6 +137,7 @@ impl Worker {
             if group == ProbeGroup::Epoch {
                 result.skipped_functions += probes.drain(probes.len().min(MAX_EPOCH_PROBES)..).count();
             }
+            let is_optional = group == ProbeGroup::Epoch && matches!(self.epoch_call, EpochCall::Loader);
             if hits_seccomp_bug && probes.iter().any(|probe| probe.call.needs_return()) {
                 result.failures.push(format!("{}: {}", module.path, kernel_support::SECCOMP_BUG));
                 continue;
@@ -144,6 +145,7 @@ impl Worker {
             let points = Vec::from_iter(probes.into_iter().map(Probe::point));
             match (!points.is_empty()).then(|| self.uprobes.attach((pid, group), module.file(), points)) {
                 None => {}
+                Some(Err(_)) if is_optional => {}
                 Some(Ok(())) => {
                     result.heap |= group == ProbeGroup::Heap;
                     result.device |= matches!(group, ProbeGroup::Driver | ProbeGroup::Tensors);

@@ -29,7 +29,7 @@ impl Job {
         let follows_pinned = uses_gpus && process.has_driver() && !self.skips_pinned;
         let is_wanted = |library: &Library, group| match group {
             ProbeGroup::Heap => !process.is_sampled && !self.is_throttled,
-            ProbeGroup::Epoch => true,
+            ProbeGroup::Epoch => !self.skips_loader,
             ProbeGroup::Driver => uses_gpus || library.gpu.has_bfc,
             ProbeGroup::Tensors => (uses_gpus || library.gpu.has_bfc) && !process.gpus.is_windowed,
             ProbeGroup::Pinned => follows_pinned,
@@ -137,6 +137,15 @@ impl Job {
         for process in self.processes.values_mut().filter(|process| !process.gpus.is_windowed) {
             process.probed.iter_mut().for_each(|probed| probed.retain(|it| it.1 != ProbeGroup::Tensors));
             process.stale = true;
+        }
+    }
+
+    /// Turns the probes that look for a DataLoader's passes off for good, if there are any.
+    pub(crate) fn stop_loader_probes(&mut self) {
+        if let Some(kernel) = self.kernel.as_ref().filter(|kernel| kernel.is_for_loader && !self.skips_loader)
+        {
+            self.skips_loader = true;
+            self.processes.keys().for_each(|&pid| kernel.prober.detach(pid, &[ProbeGroup::Epoch]));
         }
     }
 

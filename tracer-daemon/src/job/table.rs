@@ -23,11 +23,14 @@ pub(crate) const BRIEF_NS: u64 = 10_000_000;
 pub(crate) struct KernelProbes {
     pub(crate) controls: Controls,
     pub(crate) prober: Prober,
+    /// Whether the probes on the function that starts epochs are only there in case they find a DataLoader's.
+    pub(super) is_for_loader: bool,
 }
 
 impl KernelProbes {
     pub(crate) fn start(epoch_call: EpochCall) -> anyhow::Result<Self> {
-        Ok(Self { controls: Controls::default(), prober: Prober::start(epoch_call)? })
+        let is_for_loader = matches!(epoch_call, EpochCall::Loader);
+        Ok(Self { controls: Controls::default(), is_for_loader, prober: Prober::start(epoch_call)? })
     }
 }
 
@@ -45,6 +48,7 @@ pub(crate) struct Job {
     pub(crate) is_throttled: bool,
     /// Whether the budget has ended the probes on pinned tensors.
     pub(super) skips_pinned: bool,
+    pub(super) skips_loader: bool,
     pub(crate) untraced_processes: u64,
     /// Counts the processes that have ended within [`BRIEF_NS`] of their start, since this was last reset.
     pub(crate) brief_processes: u32,
@@ -65,6 +69,7 @@ impl Job {
             expects_sampler: false,
             is_throttled: false,
             skips_pinned: false,
+            skips_loader: false,
             untraced_processes: 0,
             brief_processes: 0,
             roles: Roles::default(),
@@ -188,6 +193,20 @@ impl Job {
             process.stale |= std::mem::replace(&mut process.code_size, (size, now_ns)).0 != size;
         }
         self.current(pid)
+    }
+
+    /// Where no event tells of new code, looks for it in every process. Returns those that have replaced their program.
+    pub(crate) fn poll_code(&mut self, now_ns: u64) -> Vec<Pid> {
+        let pids = Vec::from_iter(self.processes.keys().copied());
+        let has_executed = |&pid: &Pid| {
+            // The memory that was opened ends with the program, and reads of it fail from then on.
+            let is_gone = |process: &Process| {
+                let code = process.code.0.first().filter(|_| process.memory.is_open());
+                code.is_some_and(|code| process.memory.read(code.range.start, &mut [0]) == 0)
+            };
+            self.at_event(pid, now_ns).is_some_and(|process| is_gone(process)) && code_bytes(pid).is_some()
+        };
+        pids.into_iter().filter(has_executed).collect()
     }
 
     /// Reads a process's libraries again, and asks for probes in the new ones. Returns `None` if it asked for none.

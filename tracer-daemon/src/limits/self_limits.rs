@@ -96,7 +96,10 @@ pub(crate) fn raise_priority() {
 pub(crate) fn use_real_time() {
     raise_priority();
     // SAFETY: the parameters are valid for the call, and 0 means the calling thread.
-    unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 }) };
+    if unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 }) } != 0
+    {
+        tracing::info!("no real-time priority: {}", std::io::Error::last_os_error());
+    }
 }
 
 /// Lets [`raise_priority`] work after this process has given up its capabilities.

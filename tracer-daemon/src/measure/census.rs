@@ -41,14 +41,14 @@ struct Mapped {
 
 impl Mapped {
     /// Where no probe sees the mappings being made, they are recognised by their contents.
-    fn of(target: &MeasureTarget, memory: &ProcessMemory) -> Option<Self> {
+    fn of(target: &MeasureTarget, memory: &ProcessMemory, contents: &mut PreexistingMap) -> Option<Self> {
         if target.map_is_complete {
             let counts = target.address_map.chunks().filter(|&(class, _)| !is_huge(class)).collect();
             let chunks = target.address_map.chunk_zones().map(|(range, _)| range).collect();
             return Some(Self { counts, chunks, arenas: None });
         }
         let maps = Some(mappings::mappings(target.pid)).filter(|maps| !maps.is_empty())?;
-        let contents = PreexistingMap::read(&maps, &Pagemap::open(target.pid)?, memory);
+        *contents = PreexistingMap::read(&maps, &Pagemap::open(target.pid)?, memory, contents);
         let arena = |pools: Range<u64>| CountedBlock {
             address: pools.start,
             size: arena_bytes(&pools),
@@ -72,6 +72,8 @@ struct HeapState {
     /// The arenas that the last census found.
     arenas: Vec<u64>,
     counter: ChunkCounter,
+    /// What the last census recognised in the mappings, if it had to.
+    contents: PreexistingMap,
     failures: u32,
     tried: Instant,
     /// The bytes in large holes, once they have been read.
@@ -87,6 +89,7 @@ impl HeapState {
             bins: None,
             arenas: Vec::new(),
             counter: ChunkCounter::default(),
+            contents: PreexistingMap::default(),
             failures: 0,
             tried: Instant::now(),
             holes: None,
@@ -109,7 +112,7 @@ impl HeapState {
             (glibc::free_chunks(memory, &arenas)?, glibc::heaps(memory, &arenas, self.start?));
         let (mut histogram, mut sampled) =
             self.counter.count(memory, &heaps, &free, Instant::now() + COUNT_TIMEOUT)?;
-        let mapped = Mapped::of(target, memory)?;
+        let mapped = Mapped::of(target, memory, &mut self.contents)?;
         mapped.counts.iter().for_each(|&(class, count)| *histogram.entry(class).or_default() += count);
         let sample = &mut self.counter.sample;
         let chunks = mapped.chunks.iter().map(|chunk| (chunk.start, chunk.end - chunk.start));

@@ -174,9 +174,10 @@ fn add_process(
         (Pagemap::open(pid)?, ProcessMemory::open_resident(pid), mappings::mappings(pid));
     let inherited = target.forked_from.and_then(|parent| states.get(&parent)?.preexisting.clone());
     let state = states.get_mut(&pid)?;
-    state.preexisting.take_if(|_| !target.map_is_complete);
+    let earlier = state.preexisting.take_if(|_| !target.map_is_complete).unwrap_or_default();
     let inherited = inherited.filter(|_| target.map_is_complete);
-    let read = || inherited.unwrap_or_else(|| Rc::new(PreexistingMap::read(&maps, &pagemap, &memory)));
+    let read =
+        || inherited.unwrap_or_else(|| Rc::new(PreexistingMap::read(&maps, &pagemap, &memory, &earlier)));
     let contents = state.preexisting.get_or_insert_with(read);
     state.bins =
         state.bins.or_else(|| memory.unless_swapped(|| glibc::main_bins(&memory, target.glibc_data?)));

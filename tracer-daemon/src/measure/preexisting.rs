@@ -10,7 +10,8 @@ use tracer_common::sampling::ChunkHeader;
 use crate::process::memory::{ProcessMemory, ReadBytes};
 use crate::process::pagemap::Pagemap;
 
-/// After this many unrecognised pages in a row, the scan skips to the mapping's last page.
+/// After this many unrecognised pages in a row, the scan skips to the next range that an earlier scan
+/// recognised, or else to the mapping's last page.
 const MAX_MISSES: usize = 64;
 const MAX_RANGES: usize = 200_000;
 /// The default size of a thread's stack under glibc.
@@ -24,7 +25,12 @@ const POOLS: [(u64, u64); 2] = [(16 << 10, 1 << 20), (4 << 10, 256 << 10)];
 pub(super) struct PreexistingMap(Vec<(Range<u64>, ZoneKind)>);
 
 impl PreexistingMap {
-    pub(super) fn read(maps: &[MemoryMap], pagemap: &Pagemap, memory: &ProcessMemory) -> Self {
+    pub(super) fn read(
+        maps: &[MemoryMap],
+        pagemap: &Pagemap,
+        memory: &ProcessMemory,
+        earlier: &Self,
+    ) -> Self {
         let (mut known, mut guard_end) = (Vec::<(Range<u64>, ZoneKind)>::new(), 0);
         let is_anonymous = |map: &MemoryMap| map.pathname == MMapPath::Anonymous;
         // `madvise` splits a block's mapping after its first page, as NumPy does to ask for huge pages.
@@ -47,7 +53,8 @@ impl PreexistingMap {
                     // Reading an absent page would map one.
                     let found = pagemap.is_present(at).then(|| classify(memory, at, end)).flatten();
                     misses = if found.is_some() { 0 } else { misses + 1 };
-                    let skip_to = if misses < MAX_MISSES { at } else { last_page };
+                    let skip_to =
+                        if misses < MAX_MISSES { at } else { earlier.next_start(at).min(last_page) };
                     let next = found.map_or(skip_to.max(at + PAGE as u64), |(next, _)| next.min(end));
                     known.extend(found.map(|(_, kind)| (at..next, kind)));
                     at = next;
@@ -55,6 +62,11 @@ impl PreexistingMap {
             }
         }
         Self(known)
+    }
+
+    fn next_start(&self, after: u64) -> u64 {
+        let next = self.0.get(self.0.partition_point(|(range, _)| range.start <= after));
+        next.map_or(u64::MAX, |(range, _)| range.start)
     }
 
     /// The blocks to which malloc has given mappings of their own.

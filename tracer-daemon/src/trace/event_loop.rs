@@ -221,6 +221,15 @@ impl EventLoop {
         // The last events of the processes that have ended are in the ring by now.
         self.drain_sampler(now_ns());
         changes.ended.into_iter().for_each(|(pid, was_killed)| self.pipeline.exited(pid, was_killed, now));
+        if changes.is_scan_due && !self.pipeline.tracker.job.expects_sampler && self.pipeline.ending.is_none()
+        {
+            self.pipeline
+                .tracker
+                .job
+                .poll_code(now)
+                .into_iter()
+                .for_each(|pid| self.pipeline.executed(pid, now));
+        }
         let tracker = &mut self.pipeline.tracker;
         for pid in if changes.is_scan_due { tracker.job.descendants() } else { Vec::new() } {
             if !tracker.job.processes.contains_key(&pid) {

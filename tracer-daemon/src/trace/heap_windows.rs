@@ -142,6 +142,7 @@ impl HeapWindows {
     ) {
         if is_slow_poll && self.budget.overdraft() > MAX_OVERDRAFT / 2.0 {
             tracker.job.stop_pinned_probes();
+            tracker.job.stop_loader_probes();
         }
         if is_slow_poll && self.budget.overdraft() > MAX_OVERDRAFT {
             let message = "The probes that never come off, on a GPU's driver, on mremap or on the epoch's function, cost more than the \
@@ -149,7 +150,8 @@ impl HeapWindows {
             tracker.job.notices.push(NoticeCode::OverBudget.with(message));
         }
         let Some(HeapWindow { plan, opened_ns, opened_ms, spend_limit }) = self.open else {
-            let balance = self.budget.available(tensor_balance.unwrap_or(0.0).clamp(0.0, MAX_TENSOR_RESERVE));
+            let most = self.budget.most_at_once().min(2.0 * MAX_TENSOR_RESERVE);
+            let balance = self.budget.available(tensor_balance.unwrap_or(0.0).clamp(0.0, most / 2.0));
             return if tracker.job.is_throttled {
                 self.open_window(tracker, balance, now_ns)
             };
@@ -167,7 +169,7 @@ impl HeapWindows {
     }
 
     fn open_window(&mut self, tracker: &mut Tracker, balance: f64, now_ns: u64) {
-        let Some(plan) = self.schedule.next_window(balance, self.budget.most_at_once() / 2.0, now_ns) else {
+        let Some(plan) = self.schedule.next_window(balance, self.budget.most_at_once() / 3.0, now_ns) else {
             return;
         };
         if tracker.job.open_window(&plan).is_none() {

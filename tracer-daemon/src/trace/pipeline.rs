@@ -28,6 +28,8 @@ use crate::spool;
 
 /// Probes may cost this many seconds more than they are allowed before the broker removes them itself.
 const GRACE: f64 = 0.03;
+/// Calls that go unseen for longer than this count as lost events.
+const MAX_UNAWARE_NS: u64 = 2_000_000_000;
 
 pub(super) struct Pipeline {
     pub(super) tracker: Tracker,
@@ -35,8 +37,9 @@ pub(super) struct Pipeline {
     pub(super) sampling: Sampling,
     heap_windows: HeapWindows,
     tensor_windows: TensorWindows,
-    /// The latest [`Spending::seconds`].
+    /// The latest [`Spending::seconds`], and when they were read.
     spent: [f64; 2],
+    renewed_ns: u64,
     epoch: OpenEpoch,
     pub(super) measurer: MeasureWorker,
     pub(super) holders: Option<HolderWorker>,
@@ -82,6 +85,7 @@ impl Pipeline {
             heap_windows,
             tensor_windows: TensorWindows::default(),
             spent: [0.0; 2],
+            renewed_ns: now_ns,
             epoch: OpenEpoch::first(
                 config.epochs,
                 config.is_multi_node && !snapshot.fixed_intervals,
@@ -202,7 +206,7 @@ impl Pipeline {
         self.tracker.executed(pid, now_ns);
     }
 
-    fn executed(&mut self, pid: Pid, now_ns: u64) {
+    pub(super) fn executed(&mut self, pid: Pid, now_ns: u64) {
         if pid == self.tracker.job.root && self.epoch.count > 0 {
             let message = "The job replaced its program during the trace, which released all that it held. A leak in \
                  the earlier program may not show.";
@@ -280,6 +284,10 @@ impl Pipeline {
             return;
         };
         self.spent = [on_heap, on_tensors];
+        // Until this thread has learnt that the broker removed constant probes, the ledger misses every call.
+        let was_held_up = now_ns > std::mem::replace(&mut self.renewed_ns, now_ns) + MAX_UNAWARE_NS;
+        self.counters.lost_events +=
+            u64::from(was_held_up && were_removed[0] && !self.tracker.job.is_throttled);
         self.heap_windows.charge(on_heap + on_tensors, were_removed[0], &mut self.tracker, now_ns);
         self.tensor_windows.update(
             on_tensors,

@@ -107,6 +107,11 @@ impl TensorWindows {
         if tracker.job.is_throttled || were_removed {
             self.start.get_or_insert((budget.running, spent));
         }
+        // What was saved while the job made no tensors must not all be spent in one stretch.
+        let most = budget.most_at_once() / 2.0;
+        if let Some((since, before)) = &mut self.start {
+            *before -= (budget.tensor_limit(*since) - (spent - *before) - most).max(0.0);
+        }
         let Some(balance) = self.balance(budget) else { return };
         if balance < 0.0 {
             self.throttle(tracker);
@@ -121,7 +126,7 @@ impl TensorWindows {
             self.balance_left = balance.max(0.0);
             self.close_window(&window, tracker, now_ns);
         } else if self.open.is_none() {
-            self.open_window(balance, tracker, now_ns);
+            self.open_window(balance, most, tracker, now_ns);
         }
         if self.searches.values().all(|search| search.watched_ns > self.round_ns) {
             (self.rounds, self.round_ns) = (self.rounds + 1, now_ns);
@@ -145,13 +150,13 @@ impl TensorWindows {
         }
     }
 
-    /// Opens a window in the process that has waited longest, if the balance allows.
-    fn open_window(&mut self, balance: f64, tracker: &mut Tracker, now_ns: u64) -> Option<()> {
+    /// Opens a window in the process that has waited longest, if the balance allows. That never exceeds `most`.
+    fn open_window(&mut self, balance: f64, most: f64, tracker: &mut Tracker, now_ns: u64) -> Option<()> {
         let (&pid, search) = self.searches.iter_mut().min_by_key(|(_, search)| search.watched_ns)?;
         let gpus = &tracker.job.processes.get(&pid)?.gpus;
         let wants_stacks =
             tracker.ledger.tensor_gain(pid) >= MIN_GAIN.max(search.explained_gain.saturating_mul(4));
-        let stacks_cost = STACKS_COST * f64::from(1 << (search.tries / 2));
+        let stacks_cost = (STACKS_COST * f64::from(1 << (search.tries / 2))).min(most / 4.0);
         // Every other try waits a while for the cache to grow, in case the job leaks in only one of its phases.
         let waits = search.tries % 2 == 1 && now_ns > gpus.grew_ns + RECENT_NS;
         let has_stacks = wants_stacks && balance >= if waits { 3.0 * stacks_cost } else { stacks_cost };
@@ -161,7 +166,7 @@ impl TensorWindows {
         }
         // While the balance is being saved for stacks, the windows for totals go on at half their pace.
         let needed = if wants_stacks { self.balance_left + 2.0 * TOTALS_COST } else { TOTALS_COST };
-        (has_stacks || balance >= needed).then_some(())?;
+        (has_stacks || balance >= needed.min(most / 2.0)).then_some(())?;
         let (cost, length_ns) = if has_stacks { (stacks_cost, STACKS_NS) } else { (TOTALS_COST, TOTALS_NS) };
         let (closes_ns, spend_limit) = (now_ns + length_ns, self.spent + cost);
         (self.open, self.floor_ns) = (Some(TensorWindow { pid, has_stacks, closes_ns, spend_limit }), now_ns);

@@ -60,7 +60,7 @@ fn replay(records: &[Vec<u8>]) -> Vec<String> {
         sampler: None,
         with_holders: false,
     };
-    let (writer, sizes) = (spool::Appender::temporary(), TableSizes::choose(pid, true, u64::MAX).unwrap());
+    let (writer, sizes) = (spool::Appender::temporary(), TableSizes::choose(pid, None, u64::MAX).unwrap());
     let setup = TraceSetup {
         id: String::new(),
         request: Vec::new(),

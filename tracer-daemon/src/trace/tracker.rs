@@ -5,7 +5,7 @@ use tracer_common::capture;
 use tracer_common::config::MAX_PYTHON_FRAMES;
 use tracer_common::event::{Call, PythonFrame, flag};
 use tracer_common::ring::{KEY_LIFE_SHIFT, KEYS};
-use tracer_model::{Gpu, Pid, StackId};
+use tracer_model::{Clock, Gpu, Pid, StackId};
 
 use super::config::{TraceConfig, TraceSetup};
 use crate::epochs::{ClockChoice, EpochClock};
@@ -179,6 +179,9 @@ impl Tracker {
     /// Gives the clock what no event carries: a Python stack, new output buffers, variables and the memory curve.
     pub(super) fn feed_clock(&mut self, now_ns: u64) {
         self.poll_python_stack(now_ns);
+        if !self.clock.would_use(Clock::Restart) {
+            self.job.stop_loader_probes();
+        }
         if self.clock.wants_buffers() {
             self.job.new_buffers().into_iter().for_each(|(pid, buffer)| self.clock.watch_buffer(pid, buffer));
         }

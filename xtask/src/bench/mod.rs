@@ -116,7 +116,7 @@ fn measure(tool: Tool, model: &str, seconds: u32, python: &Path) -> Result<Strin
     attached.iter_mut().chain([&mut traced.process]).try_for_each(|started| started.0.wait().map(drop))?;
     Ok(match daemon_usage {
         Some(daemon_usage) => format!("{ratios} | {} | {daemon_usage}", daemon.check_report()?),
-        None => format!("{ratios}"),
+        None => ratios,
     })
 }
 

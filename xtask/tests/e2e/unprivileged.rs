@@ -91,3 +91,14 @@ fn a_job_that_cannot_be_read_is_not_called_healthy_and_the_remedy_is_given() {
     dir.finish(confined.arg(attach.get_program()).args(attach.get_args())).succeeded();
     dir.report().verdict("inconclusive").notice("heap_unseen", "leakline run");
 }
+
+#[test]
+fn a_program_that_replaces_the_one_attached_to_is_read_too() {
+    let dir = TestDir::new();
+    let python = dir.python("python-3.12", SCRIPT, "global");
+    let mut job = dir.command("sh", "-c");
+    job.arg(r#"echo ready; read line; exec "$0" "$@" < /dev/null"#)
+        .arg(python.get_program())
+        .args(python.get_args());
+    trace(&dir, &job, has_line).verdict("leak").site(0, SCRIPT, "global");
+}

@@ -114,7 +114,7 @@ fn forecast(report: &Report, forecast: &Forecast) -> String {
         forecast.device.map_or(limit.clone(), |index| limit.replace("the GPU", &format!("GPU {index}")));
     let limit = forecast.node.as_ref().map_or(limit.clone(), |node| format!("{limit} on {node}"));
     let [earliest, latest] = forecast.epochs_interval.map(|end| match report.clock.is_synthetic() {
-        true => duration(end * report.pace.traced_seconds),
+        true => duration(end * report.pace.seconds),
         false => count(end as u64),
     });
     let range = if earliest == latest { String::new() } else { format!("{earliest} to {latest}") };

@@ -19,8 +19,8 @@ const MAX_PER_GROUP: usize = 32;
 /// A stack needs this many long-lived blocks to count, since a single one can be chance.
 const MIN_BLOCKS: usize = 2;
 /// A leak can be spread over so many stacks that a window sees each only once. Such blocks count once this many of
-/// them have each been found alive by [`MIN_CHECKS`] censuses, which the blocks of a step seldom are.
-const MIN_SCATTERED: usize = 16;
+/// one class have each been found alive by [`MIN_CHECKS`] censuses, which the blocks of a step seldom are.
+const MIN_SCATTERED: usize = 8;
 const MIN_CHECKS: u8 = 6;
 /// The factor that reduces the weight of a stack which a later window did not see.
 const STALE_WEIGHT: f64 = 0.125;
@@ -278,11 +278,17 @@ impl KeptTable {
     fn evidence(&self, now: u32) -> impl Iterator<Item = (&KeptBlock, f64)> {
         let repeated = Vec::from_iter(self.repeated(now));
         let classes = FxHashSet::from_iter(repeated.iter().map(|(kept, _)| kept.class()));
-        let is_verified = |kept: &&KeptBlock| kept.checks >= MIN_CHECKS && kept.seen_by == SeenBy::Window;
-        let scattered =
-            self.blocks.values().filter(is_verified).filter(|kept| !classes.contains(&kept.class()));
-        let scattered = Some(Vec::from_iter(scattered)).filter(|blocks| blocks.len() >= MIN_SCATTERED);
-        repeated.into_iter().chain(scattered.into_iter().flatten().map(|kept| (kept, kept.weight)))
+        let is_verified = |kept: &&KeptBlock| {
+            let has_freed = self.lifetimes.get(&kept.stack).is_some_and(|others| others.found_freed > 0.0);
+            kept.checks >= MIN_CHECKS && kept.seen_by == SeenBy::Window && !has_freed
+        };
+        let mut scattered = BTreeMap::<SizeClass, Vec<&KeptBlock>>::new();
+        self.blocks
+            .values()
+            .filter(is_verified)
+            .for_each(|it| scattered.entry(it.class()).or_default().push(it));
+        scattered.retain(|class, blocks| blocks.len() >= MIN_SCATTERED && !classes.contains(class));
+        repeated.into_iter().chain(scattered.into_values().flatten().map(|kept| (kept, kept.weight)))
     }
 
     /// Yields the long-lived blocks of stacks that have several. Each weight is reduced by the share of the
