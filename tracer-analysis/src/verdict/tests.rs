@@ -862,6 +862,7 @@ fn rates_per_hour_and_the_forecast_are_for_the_pace_without_tracing() {
     let [untraced, slowed] = [0.0, 3.0].map(|delay| {
         let mut trace = TraceBuilder::with_heap();
         for epoch in 1..=8 {
+            trace.span.footprint = in_cgroup(trace.causes, 1 << 30);
             let delay_seconds = delay * f64::from(epoch);
             trace.span.overhead = Some(Overhead { delay_seconds, ..Overhead::default() });
             trace.lasting(1.0 + delay).grow(1, 4, 4);

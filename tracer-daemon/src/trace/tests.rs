@@ -71,6 +71,8 @@ fn replay(records: &[Vec<u8>]) -> Vec<String> {
     };
     let spool = writer.spool.clone();
     let (mut pipeline, snapshot) = Pipeline::new(&mut config, None, &setup, writer, 0).unwrap();
+    // With no source of events at all, the heap would be left to censuses.
+    pipeline.tracker.job.expects_sampler = true;
     pipeline.tracker.add_process(pid, 0);
     pipeline.begin(snapshot, 0);
     for (second, bytes) in (1..).zip(records) {
