@@ -23,7 +23,7 @@ fn measure(leak_kind: &str, python: &Path) -> Result<String> {
     let folder = tempfile::tempdir()?;
     let start = |mode| Workload::start(command(python).args(["fixtures/bench/hoard.py", mode]));
     let (daemon, mut job, mut twin) = (BenchDaemon::start(folder.path())?, start(leak_kind)?, start("twin")?);
-    let (_, _client) = (twin.read_after("ready ")?, daemon.attach(&job.read_after("ready ")?, "")?);
+    let (_, _client) = (twin.read_after("ready ")?, daemon.attach(&job.read_after("ready ")?, "--burst 0s")?);
     [&mut job, &mut twin].into_iter().try_for_each(Workload::resume)?;
     let (mut epochs, mut spent, mut most) = (Vec::new(), vec![0.0], 0f64);
     while epochs.len() < EPOCHS {
