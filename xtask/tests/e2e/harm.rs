@@ -209,7 +209,7 @@ fn a_pid_that_is_reused_is_not_read_by_a_daemon_without_probes() {
 }
 
 /// The daemon is stopped while a process of the job ends and an unrelated, leaking process gets its PID.
-/// `wrapper` goes before the daemon's command.
+/// `wrapper` goes before the daemon's command. The trace is exact, because a daemon with a budget continues itself.
 fn reuse_a_pid(wrapper: &str) {
     let dir = TestDir::new();
     program(&dir, "");
@@ -220,7 +220,7 @@ fn reuse_a_pid(wrapper: &str) {
         await listening daemon.log
         feed | sh -c 'sleep 600 & echo $! > child; exec 3<&0; ./digest steady <&3 & wait' > job.log & job=$!
         await . child
-        leakline attach $job --connect unix:$PWD/socket -o trace.leakline 2> client.log & client=$!
+        leakline attach $job --exact --connect unix:$PWD/socket -o trace.leakline 2> client.log & client=$!
         await 'recording to' client.log
         await '#1 ' client.log
         daemon="$daemon $(cat /proc/$daemon/task/*/children)"
@@ -234,6 +234,7 @@ fn reuse_a_pid(wrapper: &str) {
         echo $((pid - 1)) > /proc/sys/kernel/ns_last_pid
         ./digest leak < input > stranger.log & [ $! = $pid ]
         await 'epoch 2 ' stranger.log
+        for stopped in $daemon; do grep 'State:.T' /proc/$stopped/status >&2; done
         kill -CONT $daemon
         await 'epoch 20 ' stranger.log
         grep -c uprobes /proc/$pid/maps || :
