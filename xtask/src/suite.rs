@@ -92,22 +92,26 @@ pub(crate) fn e2e_command(runner: &[String]) -> Command {
 }
 
 /// Runs `cargo test`, and fails as well if a test was ignored or none ran. Calls `started` at its first output.
+/// What failed tests have printed goes into the error, so that it stands at the very end of a long log.
 pub(crate) fn run_tests(tests: &mut Command, started: impl FnOnce()) -> Result<()> {
     let mut child = tests.stdout(Stdio::piped()).spawn().context("cannot start cargo")?;
-    let (mut passed, mut ignored) = (0, 0);
+    let (mut passed, mut ignored, mut failures) = (0, 0, String::new());
     let mut output = BufReader::new(child.stdout.take().context("cargo has no output")?);
     output.fill_buf()?;
     started();
     for line in output.split(b'\n') {
         let line = String::from_utf8_lossy(&line?).into_owned();
-        println!("{line}");
+        match line == "failures:" || !failures.is_empty() {
+            true => failures += &format!("\n{line}"),
+            false => println!("{line}"),
+        }
         if line.starts_with("test result:") {
             let count = |what| line.split_once(what)?.0.rsplit(' ').next()?.parse::<u32>().ok();
             passed += count(" passed").context("cannot read the tests' summary")?;
             ignored += count(" ignored").context("cannot read the tests' summary")?;
         }
     }
-    ensure!(child.wait()?.success(), "tests failed");
+    ensure!(child.wait()?.success(), "tests failed{failures}");
     ensure!(ignored == 0, "{ignored} tests were skipped, and none is expected to be");
     ensure!(passed > 0, "no test ran");
     Ok(())
