@@ -21,7 +21,7 @@ pub struct ProbeSettings {
     pub salt: u64,
     pub ring_bytes: u64,
     /// If non-zero, events about processes and their code do not wake the daemon.
-    pub batch_events: u64,
+    pub batch_events: u32,
     /// Blocks of `2^block_sample_log2` bytes or more are always tracked; 0 tracks all.
     pub block_sample_log2: u32,
     /// If non-zero, what the job writes to stdout and stderr is published.
@@ -55,6 +55,7 @@ pub struct KernelLayout {
     pub task_group_leader: u32,
     pub task_thread_pid: u32,
     pub signal_live: u32,
+    pub signal_flags: u32,
     pub mm_start_stack: u32,
     pub mm_brk: u32,
     pub pid_level: u32,

@@ -35,7 +35,7 @@ pub enum EventKind {
     Exec,
     /// The process's last thread ended. `size` is 1 if the kernel killed it for memory.
     Exit,
-    /// The main thread ended while others ran, which silences per-process uprobes.
+    /// The main thread has ended, and the others go on. The kernel may then drop the process's uprobes.
     LeaderExit,
     /// The process mapped executable code.
     CodeMapped,

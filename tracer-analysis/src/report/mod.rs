@@ -146,7 +146,7 @@ impl JobSummary {
             seconds: points.last().map_or(0.0, |point| point.seconds),
             peak_bytes: points.iter().map(|point| point.footprint.peak_bytes).max().unwrap_or(0),
             device_peak_bytes: device_peaks.max().unwrap_or(0),
-            exact: snapshot.exact && timeline.counters.thinnings == 0,
+            exact: snapshot.exact && timeline.counters.thinnings == 0 && !timeline.uses_census(),
             sources: sources.into_iter().flatten().collect(),
             processes: timeline.latest_members(),
         }

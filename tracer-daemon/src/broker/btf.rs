@@ -137,6 +137,7 @@ pub(crate) fn layout() -> Result<KernelLayout> {
         task_group_leader: offset("task_struct.group_leader")?,
         task_thread_pid: offset("task_struct.thread_pid")?,
         signal_live: offset("signal_struct.live")?,
+        signal_flags: offset("signal_struct.flags")?,
         mm_start_stack: offset("mm_struct.start_stack")?,
         mm_brk: offset("mm_struct.brk")?,
         pid_level: offset("pid.level")?,

@@ -10,6 +10,7 @@ use aya::Ebpf;
 use aya::programs::UProbe;
 use aya::programs::uprobe::{UProbeAttachPoint, UProbeLink, UProbeScope};
 use tracer_common::event::Call;
+use tracer_host::process::live_tid;
 use tracer_model::Pid;
 
 use super::multi::{self, ENTRY, RETURN};
@@ -44,15 +45,20 @@ pub(crate) struct Uprobes {
     multi: Option<multi::Programs>,
 }
 
-fn program<'a>(bpf: &'a mut Ebpf, name: &str) -> Result<&'a mut UProbe> {
-    Ok(bpf.program_mut(name).context("the embedded object is incomplete")?.try_into()?)
+/// Returns a program for single uprobes, and loads it if this is its first use.
+fn loaded<'a>(bpf: &'a mut Ebpf, name: &str) -> Result<&'a mut UProbe> {
+    let program: &mut UProbe =
+        bpf.program_mut(name).context("the embedded object is incomplete")?.try_into()?;
+    if program.fd().is_err() {
+        program.load().with_context(|| format!("the kernel refused the program {name}"))?;
+    }
+    Ok(program)
 }
 
 impl Uprobes {
     pub(super) fn new(mut bpf: Ebpf, multi: Option<multi::Programs>) -> Result<Self> {
         for name in [ENTRY, RETURN].into_iter().filter(|_| multi.is_none()) {
-            let refused = || format!("the kernel refused the program {name}");
-            program(&mut bpf, name)?.load().with_context(refused)?;
+            loaded(&mut bpf, name)?;
         }
         Ok(Self { bpf, multi })
     }
@@ -70,15 +76,20 @@ impl Uprobes {
         let (acquiring, others): (Vec<(u64, u64)>, _) =
             points.iter().partition(|(_, cookie)| Call::from_cookie(*cookie).needs_return());
         let (path, mut links) = (format!("/proc/self/fd/{}", file.as_raw_fd()), Vec::new());
+        // A multi-uprobe link needs the main thread. A single uprobe can be tied to any thread, and sees them all.
+        let tid = live_tid(pid);
         for (at_return, points) in [(true, acquiring.clone()), (false, [others, acquiring].concat())] {
-            if let Some(multi) = self.multi.as_ref().filter(|_| !points.is_empty()) {
+            if points.is_empty() {
+                continue;
+            }
+            if let Some(multi) = self.multi.as_ref().filter(|_| tid == pid) {
                 let link = multi.attach(&CString::new(path.as_str())?, pid, &points, at_return)?;
                 links.push(ProbeLink::Multi { _link: link });
                 continue;
             }
-            let program = program(&mut self.bpf, if at_return { RETURN } else { ENTRY })?;
+            let program = loaded(&mut self.bpf, if at_return { RETURN } else { ENTRY })?;
             for (offset, cookie) in points {
-                let scope = UProbeScope::OneProcess(NonZeroU32::new(pid).context("PID 0 is not a process")?);
+                let scope = UProbeScope::OneProcess(NonZeroU32::new(tid).context("PID 0 is not a process")?);
                 let point = UProbeAttachPoint { location: offset.into(), cookie: Some(cookie) };
                 let id = program.attach(point, &path, scope)?;
                 let link = program.take_link(id)?;

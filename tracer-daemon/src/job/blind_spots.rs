@@ -6,29 +6,26 @@ use tracer_model::{Notice, NoticeCode};
 use super::process::Process;
 use crate::libraries::allocators::HeapKind;
 
-/// After this long a program has loaded its allocator, and it is clear whether it has outlived its main thread.
+/// After this long a program has loaded its allocator.
 const SETTLED_NS: u64 = 1_000_000_000;
 
-/// Returns the notices that have become due for a traced process.
+/// Returns the notice for a traced process whose heap cannot be seen, once that is clear.
 pub(super) fn check_process(
     process: &mut Process,
     (has_probes, expects_sampler): (bool, bool),
     now_ns: u64,
-) -> Vec<Notice> {
-    let has_lost_leader = process.leader_exit_ns.take_if(|exit| now_ns >= *exit + SETTLED_NS).is_some();
-    let mut notices = Vec::from_iter((has_lost_leader && !process.is_sampled).then(without_leader));
+) -> Option<Notice> {
     if now_ns < process.started_ns + SETTLED_NS || std::mem::replace(&mut process.is_checked, true) {
-        return notices;
+        return None;
     }
     if has_probes || process.is_sampled || process.is_estimated {
-        notices.extend(in_heap(process));
-    } else if let Some(program) = program(process).filter(|_| expects_sampler) {
-        let message = format!(
-            "The sampler could not be loaded into {program}, as when a program is static, has its own malloc or uses seccomp. Run leakline as root to see its heap."
-        );
-        notices.push(NoticeCode::HeapUnseen.with(message));
+        return in_heap(process);
     }
-    notices
+    let program = program(process).filter(|_| expects_sampler)?;
+    let message = format!(
+        "The sampler could not be loaded into {program}, as when a program is static, has its own malloc or uses seccomp. Run leakline as root to see its heap."
+    );
+    Some(NoticeCode::HeapUnseen.with(message))
 }
 
 fn program(process: &Process) -> Option<&str> {
@@ -36,10 +33,11 @@ fn program(process: &Process) -> Option<&str> {
     Some(file_name(&program.library.module.path))
 }
 
-pub(super) fn without_leader() -> Notice {
-    let message = "A process's main thread ended before its others, and the kernel may have stopped its heap probes. \
-         Keep the main thread alive to trace it.";
-    NoticeCode::HeapUnseen.with(message)
+/// Warns if a process without its main thread uses a GPU, since no census can replace the probes on that.
+pub(super) fn without_leader(process: &Process) -> Option<Notice> {
+    let message = "A process's main thread ended before its others, and the kernel may have stopped the probes on its \
+         GPU memory. Keep the main thread alive to trace that.";
+    process.has_driver().then(|| NoticeCode::ProbeFailed.with(message))
 }
 
 pub(super) fn in_heap(process: &Process) -> Option<Notice> {

@@ -73,7 +73,7 @@ impl Job {
         let allocator = process.allocator().filter(|_| is_throttled || process.is_sampled);
         process.is_estimated = is_throttled && allocator.is_some() && process.probed.is_some();
         if is_throttled && allocator.is_none() && process.loaded().any(|library| library.heap.is_some()) {
-            let message = "The budget has turned the heap probes off, and a program has its own malloc, so only its \
+            let message = "The heap probes have come off, and a program has its own malloc, so only its \
                  mappings are seen from here on. Raise --burst or --budget.";
             self.notices.extend(process.probed.as_ref().map(|_| NoticeCode::HeapUnseen.with(message)));
         }

@@ -52,7 +52,8 @@ pub(crate) struct Process {
     pub(super) code_size: (u64, u64),
     /// Whether it has been checked for blind spots.
     pub(super) is_checked: bool,
-    pub(super) leader_exit_ns: Option<u64>,
+    /// Whether its main thread has ended before its others.
+    pub(super) has_lost_leader: bool,
     pub(super) watches_c_stdout: bool,
     pub(super) watches_py_stdout: bool,
     pub(super) watches_variables: bool,

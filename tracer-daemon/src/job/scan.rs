@@ -36,7 +36,7 @@ impl ProcessScan {
     pub(crate) fn unseen(&self) -> Vec<String> {
         let mut messages = BTreeSet::from_iter(self.job.notices.iter().map(|notice| notice.message.clone()));
         for (&pid, process) in &self.job.processes {
-            let leaderless = (live_tid(pid) != pid).then(blind_spots::without_leader);
+            let leaderless = blind_spots::without_leader(process).filter(|_| live_tid(pid) != pid);
             let notices = [blind_spots::in_heap(process), blind_spots::in_tensors(process), leaderless];
             messages.extend(notices.into_iter().flatten().map(|notice| notice.message));
             let seccomp = format!("The job's heap is not seen: {}.", kernel_support::SECCOMP_BUG);

@@ -44,7 +44,7 @@ pub(crate) struct Job {
     pub(crate) kernel: Option<KernelProbes>,
     /// Whether the job's programs may turn out to have loaded the sampler.
     pub(crate) expects_sampler: bool,
-    /// Whether the budget allows heap probes only in windows.
+    /// Whether heap probes are on only in windows.
     pub(crate) is_throttled: bool,
     /// Whether the budget has ended the probes on pinned tensors.
     pub(super) skips_pinned: bool,
@@ -118,7 +118,7 @@ impl Job {
         let forked_from = forked_from.filter(|_| has_parent);
         self.processes.insert(pid, Process { forked_from, ..Process::new(pid, now_ns) });
         if live_tid(pid) != pid && self.kernel.is_some() {
-            self.leader_exited(pid, now_ns);
+            self.leader_exited(pid);
         }
         self.assign_role(pid);
     }
@@ -146,9 +146,9 @@ impl Job {
     }
 
     /// Resets a process after `exec`. Its uprobes stay and see the new program from its first call, unless that
-    /// program may load the sampler.
+    /// program may load the sampler, or another thread has taken the main thread's place.
     pub(crate) fn executed(&mut self, pid: Pid, now_ns: u64) {
-        if self.expects_sampler {
+        if self.expects_sampler || self.processes.get(&pid).is_some_and(|process| process.has_lost_leader) {
             self.detach_probes(pid);
         }
         let probed = self.processes.remove(&pid).and_then(|process| process.probed);
@@ -160,8 +160,14 @@ impl Job {
         self.brief_processes = self.brief_processes.saturating_add(is_brief.into());
     }
 
-    pub(crate) fn leader_exited(&mut self, pid: Pid, now_ns: u64) {
-        self.processes.entry(pid).and_modify(|process| process.leader_exit_ns = Some(now_ns));
+    /// The kernel ties a process's uprobes to its main thread. Once that has ended, it drops them without a word
+    /// whenever anyone's probes on the same library change. So censuses take over from the heap probes.
+    pub(crate) fn leader_exited(&mut self, pid: Pid) {
+        let Some(process) = self.processes.get_mut(&pid) else { return };
+        (process.has_lost_leader, process.stale) = (true, true);
+        if !process.is_sampled && !self.is_throttled {
+            self.throttle();
+        }
     }
 
     /// Leaves a process's heap to the sampler, which has announced itself there.
@@ -218,6 +224,7 @@ impl Job {
         process.code = Some(code).filter(|code| !code.0.is_empty())?;
         self.notices.extend(process.find_python());
         self.notices.extend(blind_spots::in_private_heaps(process));
+        self.notices.extend(blind_spots::without_leader(process).filter(|_| process.has_lost_leader));
         self.configure(pid);
         self.probe_new_libraries(pid)
     }
@@ -265,8 +272,8 @@ impl Job {
             let age = now_ns.saturating_sub(process.started_ns);
             let due = process.probed.is_none() && age >= PROBE_DELAY_NS && !process.is_checked;
             let is_sampled = process.is_sampled;
-            let notices = check_process(process, sees_heaps, now_ns);
-            self.notices.extend(notices);
+            let notice = check_process(process, sees_heaps, now_ns);
+            self.notices.extend(notice);
             if age >= PROBE_DELAY_NS {
                 self.assign_role(pid);
             }

@@ -175,7 +175,10 @@ impl Pipeline {
             EventKind::Exec => self.remove_process(pid),
             EventKind::Hello => self.sampler_started(pid, other_pid, event.size != 0, now_ns),
             EventKind::Goodbye => self.sampler_stopped(pid, now_ns),
-            EventKind::LeaderExit => tracker.job.leader_exited(pid, now_ns),
+            EventKind::LeaderExit => {
+                tracker.job.leader_exited(pid);
+                self.start_estimates(now_ns);
+            }
             EventKind::Exit => self.exited(pid, event.size != 0, now_ns),
             EventKind::StackOnly | EventKind::Totals | EventKind::DeviceOom | EventKind::Bind => {}
         }
@@ -296,12 +299,16 @@ impl Pipeline {
             &mut self.tracker,
             now_ns,
         );
+        self.start_estimates(now_ns);
+        let tensor_balance = self.tensor_windows.balance(&self.heap_windows.budget);
+        self.heap_windows.update(&mut self.tracker, tensor_balance, now_ns, is_slow_poll);
+    }
+
+    fn start_estimates(&mut self, now_ns: u64) {
         if self.heap_windows.start_estimates(&mut self.tracker, now_ns) {
             // This tick takes the first census, from which changes are measured.
             self.tick(now_ns);
         }
-        let tensor_balance = self.tensor_windows.balance(&self.heap_windows.budget);
-        self.heap_windows.update(&mut self.tracker, tensor_balance, now_ns, is_slow_poll);
     }
 
     /// Runs the housekeeping that is too costly for every round. `seconds` have passed since the last call.

@@ -2,21 +2,17 @@
 
 use rustix::process::{Signal, kill_process};
 
-use crate::holders::{SCRIPT, holders, trace_until};
+use crate::holders::{SCRIPT, trace_until};
 use crate::support::*;
 
 fn busy(dir: &TestDir, behaviour: &str) -> std::process::Command {
     dir.command(dir.build("busy.c", "-fno-builtin"), behaviour)
 }
 
-fn has_site(report: &Report) -> bool {
-    report["verdict"] == "leak" && report["findings"][0]["site"].is_object()
-}
-
 #[test]
 fn a_job_that_allocates_all_the_time_is_named_within_the_budget() {
     let dir = TestDir::with_default_burst();
-    let (report, _) = trace_until(&dir, &mut busy(&dir, "rows"), "", has_site);
+    let (report, _) = trace_until(&dir, &mut busy(&dir, "rows"), "", Report::has_site);
     report.site(0, "busy.c", "rows").rate(0, 2 * MIB, 25);
     let [added, running] =
         ["added_seconds", "running_seconds"].map(|it| report["overhead"][it].as_f64().unwrap());
@@ -27,13 +23,13 @@ fn a_job_that_allocates_all_the_time_is_named_within_the_budget() {
 #[test]
 fn a_leak_that_starts_after_a_quiet_time_is_named() {
     let dir = TestDir::with_default_burst();
-    trace_until(&dir, &mut busy(&dir, "rows-late"), "", has_site).0.site(0, "busy.c", "rows");
+    trace_until(&dir, &mut busy(&dir, "rows-late"), "", Report::has_site).0.site(0, "busy.c", "rows");
 }
 
 #[test]
 fn a_leak_in_which_every_block_has_a_stack_of_its_own_is_named() {
     let dir = TestDir::with_default_burst();
-    let (report, _) = trace_until(&dir, &mut busy(&dir, "scattered"), "", has_site);
+    let (report, _) = trace_until(&dir, &mut busy(&dir, "scattered"), "", Report::has_site);
     report.site(0, "busy.c", "scattered").rate(0, 2 * MIB, 25);
 }
 
@@ -41,8 +37,7 @@ fn a_leak_in_which_every_block_has_a_stack_of_its_own_is_named() {
 fn a_holder_and_its_line_need_no_probe_window() {
     let dir = TestDir::new();
     let mut job = dir.python("python-3.11", SCRIPT, "global");
-    let has_line = |report: &Report| holders(report).iter().any(|holder| holder["kept_at"].is_object());
-    let (report, _) = trace_until(&dir, &mut job, "--burst 0s --budget 0.1%", has_line);
+    let (report, _) = trace_until(&dir, &mut job, "--burst 0s --budget 0.1%", Report::has_kept_at);
     report.verdict("leak").site(0, SCRIPT, "global").check(report["overhead"]["windows"] == 0, "no window");
     assert_eq!(report["findings"][0]["holder"]["path"], "__main__.history");
     assert_eq!(report.functions(0), [""; 0]);

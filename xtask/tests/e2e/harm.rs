@@ -129,20 +129,25 @@ mod long {
     }
 }
 
+/// Returns the report of `run`, after checking that it left the job unharmed.
+fn run_unharmed(modes: &str, flags: &str) -> Report {
+    let dir = TestDir::new();
+    let mut run =
+        dir.start_ready(&mut dir.under_run(&format!("{EPOCH_LINE} {flags}"), &program(&dir, modes)));
+    run.resume();
+    run.await_text("epoch 20 ");
+    same_as_untraced(&dir, modes, &run.finish().succeeded().stdout);
+    nothing_is_left(&dir);
+    dir.report()
+}
+
 /// Returns the reports of `attach` and of `run`, after checking that each left the job unharmed.
 fn attach_and_run(modes: &str, run_flags: &str) -> [Report; 2] {
     let dir = TestDir::new();
     let mut job = dir.start_ready(&mut program(&dir, modes));
     let attached = dir.trace(&mut job, &format!("{EPOCH_LINE} --epochs 20"));
     check_unharmed(&dir, job, modes);
-
-    let mut run =
-        dir.start_ready(&mut dir.under_run(&format!("{EPOCH_LINE} {run_flags}"), &program(&dir, modes)));
-    run.resume();
-    run.await_text("epoch 20 ");
-    same_as_untraced(&dir, modes, &run.finish().succeeded().stdout);
-    nothing_is_left(&dir);
-    [attached, dir.report()]
+    [attached, run_unharmed(modes, run_flags)]
 }
 
 #[test]
@@ -155,24 +160,38 @@ fn storms_of_forks_and_threads_with_exceptions_and_longjmp_are_traced_without_ha
     }
 }
 
+const OUTLIVES_MAIN_THREAD: &str = "orphan,leak";
+
 #[test]
-fn a_main_thread_that_ends_first_does_not_hide_the_growth() {
-    // With this budget the sampler takes every large block, so that the rate has no error.
-    let [attached, run] = attach_and_run("orphan,leak", "--budget 50%");
-    run.verdict("leak").site(0, SOURCE, "kept").cause("live_heap", 2 * MIB);
-    attached.notice("heap_unseen", "main thread").cause("live_heap", 2 * MIB);
-    attached.check(attached["verdict"] == "leak" || attached["verdict"] == "inconclusive", "no clean bill");
+fn a_main_thread_that_ends_first_does_not_hide_the_leak_from_attach() {
+    let (dir, other_dir) = (TestDir::new(), TestDir::new());
+    let mut job = dir.start_ready(&mut program(&dir, OUTLIVES_MAIN_THREAD));
+    let other = running(&other_dir, "steady");
+    let tracer = dir.attach(&job, &format!("{EPOCH_LINE} --exact"));
+    job.resume();
+    job.await_text("epoch 2 ");
+    // When these probes on malloc go, the kernel also drops any that are tied to a thread that has ended.
+    other_dir.attach(&other, "--exact --duration 0.1s").finish().succeeded();
+    let report = dir.report_when(tracer, 20, Report::has_site);
+    report.verdict("leak").site(0, SOURCE, "kept").cause("live_heap", 2 * MIB);
+    report.check(report["job"]["exact"] == false, "an estimate");
+    check_unharmed(&dir, job, OUTLIVES_MAIN_THREAD);
 }
 
 #[test]
-fn a_main_thread_that_had_ended_before_the_attach_does_not_hide_the_growth() {
-    let (dir, modes) = (TestDir::new(), "orphan,leak");
-    let job = running(&dir, modes);
-    dir.attach(&job, &format!("{EPOCH_LINE} --epochs 20")).finish().succeeded();
-    let report = dir.report();
-    report.notice("heap_unseen", "main thread").cause("live_heap", 2 * MIB);
-    report.check(report["verdict"] == "leak" || report["verdict"] == "inconclusive", "no clean bill");
-    check_unharmed(&dir, job, modes);
+fn a_main_thread_that_ends_first_does_not_hide_the_leak_from_run() {
+    // With this budget the sampler takes every large block, so that the rate has no error.
+    let report = run_unharmed(OUTLIVES_MAIN_THREAD, "--budget 50%");
+    report.verdict("leak").site(0, SOURCE, "kept").cause("live_heap", 2 * MIB);
+}
+
+#[test]
+fn a_main_thread_that_had_ended_before_the_attach_does_not_hide_the_leak() {
+    let dir = TestDir::new();
+    let job = running(&dir, OUTLIVES_MAIN_THREAD);
+    let report = dir.report_when(dir.attach(&job, EPOCH_LINE), 20, Report::has_site);
+    report.verdict("leak").site(0, SOURCE, "kept").cause("live_heap", 2 * MIB);
+    check_unharmed(&dir, job, OUTLIVES_MAIN_THREAD);
 }
 
 #[test]

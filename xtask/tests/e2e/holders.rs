@@ -53,16 +53,9 @@ pub fn trace_until(
     is_enough: impl Fn(&Report) -> bool,
 ) -> (Report, Process) {
     let mut job = dir.start_ready(command);
-    let mut tracer = dir.attach(&job, &format!("{EPOCH_LINE} --epochs 100 {flags}"));
+    let tracer = dir.attach(&job, &format!("{EPOCH_LINE} --epochs 100 {flags}"));
     job.resume();
-    for epoch in (6..100).step_by(2) {
-        tracer.await_text(&format!("epoch {epoch} "));
-        if is_enough(&dir.report()) {
-            break;
-        }
-    }
-    tracer.interrupt().succeeded();
-    (dir.report(), job)
+    (dir.report_when(tracer, 6, is_enough), job)
 }
 
 pub fn holders(report: &Report) -> Vec<&Value> {

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::holders::{SCRIPT, holders};
+use crate::holders::SCRIPT;
 use crate::support::*;
 
 /// Traces a job until `is_enough` accepts the report so far.
@@ -14,24 +14,13 @@ fn trace(dir: &TestDir, job: &Command, is_enough: impl Fn(&Report) -> bool) -> R
     let mut tracer = dir.start(&mut dir.unprivileged(&attach));
     tracer.await_text("recording to");
     job.resume();
-    for epoch in (12..100).step_by(2) {
-        tracer.await_text(&format!("#{epoch} "));
-        if is_enough(&dir.report()) {
-            break;
-        }
-    }
-    tracer.interrupt().succeeded();
-    dir.report()
-}
-
-fn has_line(report: &Report) -> bool {
-    holders(report).iter().any(|holder| holder["kept_at"].is_object())
+    dir.report_when(tracer, 12, is_enough)
 }
 
 #[test]
 fn a_leak_gets_its_holder_and_the_line_that_keeps_it() {
     let dir = TestDir::new();
-    let report = trace(&dir, &dir.python("python-3.12", SCRIPT, "attribute"), has_line);
+    let report = trace(&dir, &dir.python("python-3.12", SCRIPT, "attribute"), Report::has_kept_at);
     report.verdict("leak").clock("output").notice("no_probes", "lacks CAP_SYS_ADMIN").site(
         0,
         SCRIPT,
@@ -44,7 +33,7 @@ fn a_leak_gets_its_holder_and_the_line_that_keeps_it() {
 #[test]
 fn small_objects_get_their_holder() {
     let dir = TestDir::new();
-    let report = trace(&dir, &dir.python("torch", "styles.py", "objects"), has_line);
+    let report = trace(&dir, &dir.python("torch", "styles.py", "objects"), Report::has_kept_at);
     report.verdict("leak").site(0, "styles.py", "objects");
     assert_eq!(report["findings"][0]["holder"]["path"], "__main__.records");
 }
@@ -100,5 +89,5 @@ fn a_program_that_replaces_the_one_attached_to_is_read_too() {
     job.arg(r#"echo ready; read line; exec "$0" "$@" < /dev/null"#)
         .arg(python.get_program())
         .args(python.get_args());
-    trace(&dir, &job, has_line).verdict("leak").site(0, SCRIPT, "global");
+    trace(&dir, &job, Report::has_kept_at).verdict("leak").site(0, SCRIPT, "global");
 }

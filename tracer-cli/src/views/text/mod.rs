@@ -110,9 +110,8 @@ fn overhead(cost: Overhead) -> String {
         text += &format!(" ({:.1}%)", 100.0 * cost.added_seconds / cost.running_seconds);
     }
     let Some(since) = cost.estimated_since else { return text + " to the job." };
-    let when =
-        if since < 1.0 { "To keep to the budget,".into() } else { format!("After {}", duration(since)) };
-    text += &format!(" to the job. {when} the heap was counted by size");
+    let start = if since < 1.0 { "The".into() } else { format!("After {} the", duration(since)) };
+    text += &format!(" to the job. {start} heap was counted by size");
     if cost.windows > 0 {
         text += &format!(", and probed only in {}", plural(cost.windows, "window"));
     }

@@ -10,6 +10,9 @@ use crate::kernel::maps::{Layer, OPEN_CALLS, PROCESSES, count_loss};
 use crate::kernel::memory::{current_task, kernel_word};
 use crate::kernel::task::{Traced, visible_pid};
 
+/// The kernel sets this flag on a process whose threads are all ending.
+const SIGNAL_GROUP_EXIT: u32 = 4;
+
 #[raw_tracepoint]
 fn sched_process_fork(context: RawTracePointContext) -> u32 {
     let Some(traced) = Traced::current() else { return 0 };
@@ -58,7 +61,9 @@ fn sched_process_exit(_: RawTracePointContext) -> u32 {
             let killed = kernel_word(signal, layout.signal_oom_mm) != 0;
             emit::with_wakeup(&emit::event(&traced, EventKind::Exit, Call::None, 0, killed.into()));
         }
-    } else if kernel_word(task, layout.task_tgid) as u32 == traced.tid {
+    } else if kernel_word(task, layout.task_tgid) as u32 == traced.tid
+        && kernel_word(signal, layout.signal_flags) as u32 & SIGNAL_GROUP_EXIT == 0
+    {
         emit::with_wakeup(&emit::event(&traced, EventKind::LeaderExit, Call::None, 0, 0));
     }
     0

@@ -156,6 +156,23 @@ impl TestDir {
         self.report()
     }
 
+    /// Follows a trace from its epoch `first` on, and ends it once `is_enough` accepts the report so far.
+    pub fn report_when(
+        &self,
+        mut tracer: Process,
+        first: u32,
+        is_enough: impl Fn(&Report) -> bool,
+    ) -> Report {
+        for epoch in (first..100).step_by(2) {
+            tracer.await_text(&format!("#{epoch} "));
+            if is_enough(&self.report()) {
+                break;
+            }
+        }
+        tracer.interrupt().succeeded();
+        self.report()
+    }
+
     /// Returns a command that runs `command` under `leakline run`.
     pub fn under_run(&self, flags: &str, command: &Command) -> Command {
         let mut run = self.leakline(&format!("run -f -o {RECORDING} {flags} --"));

@@ -51,6 +51,16 @@ impl Report {
         stack.iter().map(|frame| frame["function"].as_str().unwrap_or_default()).collect()
     }
 
+    /// Returns whether the job leaks, and its first finding has a site.
+    pub fn has_site(&self) -> bool {
+        self["verdict"] == "leak" && self["findings"][0]["site"].is_object()
+    }
+
+    /// Returns whether a finding has a line that keeps its memory.
+    pub fn has_kept_at(&self) -> bool {
+        self.list("findings").iter().any(|finding| finding["holder"]["kept_at"].is_object())
+    }
+
     #[track_caller]
     pub fn check(&self, holds: bool, what: &str) -> &Self {
         assert!(holds, "expected {what}\n{}\nbreakdown: {}", self.text, self["breakdown"]);
