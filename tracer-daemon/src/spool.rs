@@ -4,9 +4,8 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use leakline_proto::recording::{self, ReadError, RecordReader};
 use leakline_proto::v1::update::Kind;
@@ -19,6 +18,7 @@ use tracer_model::Update;
 
 use crate::ipc::client;
 use crate::ipc::requests::Request;
+use crate::system::{fd_path, lock};
 
 /// Limits the deltas that the daemon keeps for its own analysis: about 10 MiB, or hours of one-second epochs.
 const MAX_DELTAS: usize = 200_000;
@@ -114,7 +114,7 @@ impl Writer {
     }
 
     pub(crate) fn open_to_read(&self) -> io::Result<File> {
-        File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd()))
+        File::open(fd_path(&self.file))
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -122,7 +122,7 @@ impl Writer {
     }
 
     pub(crate) fn append(&self, update: &v1::Update) -> io::Result<SpoolStatus> {
-        let _turn = self.appending.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = lock(&self.appending);
         let before = self.progress.borrow().clone();
         if before.ended || before.failure.is_some() {
             return Err(io::Error::other("the spool has ended"));

@@ -1,4 +1,7 @@
-//! Reads the machine's clocks and its page size.
+//! Wraps the small things that the daemon needs of the system: clocks, page sizes, descriptors and locks.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::time::{ClockId, clock_gettime};
 use tracer_common::event::PAGE;
@@ -23,4 +26,14 @@ pub(crate) fn page_bytes() -> u64 {
 /// Returns how many [`PAGE`]s a kernel page holds. The rest of the daemon counts in units of 4 KiB.
 pub(crate) fn subpages() -> u64 {
     page_bytes() / PAGE as u64
+}
+
+/// Returns a path under which this process can open a descriptor's file again.
+pub(crate) fn fd_path(file: impl AsFd) -> String {
+    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
+}
+
+/// Locks a mutex, even if a thread has panicked while it held it.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -197,6 +197,11 @@ impl Timeline {
         self.overhead.is_some_and(|it| it.estimated_since.is_some())
     }
 
+    /// Returns whether probes, the sampler or censuses tell anything about the blocks on the heap.
+    pub(crate) fn sees_blocks(&self) -> bool {
+        !self.snapshot.is_proc_only() || self.uses_census()
+    }
+
     /// Returns how many points are judged. Points after a kill are not, unless the job long outlives the
     /// kill.
     pub(crate) fn judged_points(&self) -> usize {

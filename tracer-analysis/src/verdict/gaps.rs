@@ -26,7 +26,7 @@ pub(super) fn first(boundaries: &Boundaries<'_>, findings: &[RawFinding<'_>]) ->
         (boundaries.is_fallback && ended >= MIN_EPOCHS, Doubt::EpochsStopped),
         (boundaries.is_fallback, Doubt::TooFewEpochs(ended)),
         (boundaries.epochs() < MIN_EPOCHS, Doubt::TooFewEpochs(boundaries.epochs())),
-        (timeline.snapshot.is_proc_only() && !timeline.uses_census(), Doubt::AllocationsUnseen),
+        (!timeline.sees_blocks(), Doubt::AllocationsUnseen),
         (timeline.has_notice(NoticeCode::TensorsUnseen) || has_unread_cache, Doubt::TensorsUnseen),
         (has_few_readings, Doubt::TooFewReadings),
         (findings.iter().any(is_unexplained_on_device), Doubt::UnexplainedDeviceGrowth),

@@ -129,9 +129,7 @@ impl<'a> Analyzer<'a> {
             self.result.rates.insert(Memory::Host, rest);
         }
         let unlisted = total.scaled((rest.mean - unsettled) / total.rate.mean);
-        let timeline = self.boundaries.timeline;
-        let is_new =
-            self.result.doubts.is_empty() && (timeline.uses_census() || !timeline.snapshot.is_proc_only());
+        let is_new = self.result.doubts.is_empty() && self.boundaries.timeline.sees_blocks();
         let is_beyond_findings = rest.low > unsettled && unlisted.rate.mean > harmful + unsettled;
         if unlisted.is_significant() && is_beyond_findings && is_new {
             let holes = stats::net_change(total.within(&self.boundaries.walked(|it| it.allocator_slack)));

@@ -113,16 +113,7 @@ impl Ledger {
         }
         let tensors = &mut process.tensors;
         if let Some(estimates) = &mut tensors.estimates {
-            let DeviceBlock { size, stack, .. } = block;
-            let kept = KeptBlock {
-                size,
-                stack,
-                born,
-                watch_end: None,
-                weight: 1.0,
-                seen_by: SeenBy::Window,
-                checks: 0,
-            };
+            let kept = KeptBlock::new(block.size, block.stack, born, SeenBy::Window);
             let estimate = estimates.get_mut(&block.pool);
             self.dropped_blocks +=
                 u64::from(estimate.is_some_and(|estimate| !estimate.kept_table.insert(address, kept)));
@@ -180,8 +171,7 @@ impl Ledger {
         let recurs =
             |stack| births.get(&stack).is_some_and(|(first, last)| last - first >= (now - since) / 4);
         let kept = |(&address, &Entry { size, stack, born, .. }): (&u64, &Entry)| {
-            let (watch_end, seen_by) = (Some(now), SeenBy::Ledger);
-            (address, KeptBlock { size, stack, born, watch_end, weight: 1.0, seen_by, checks: 0 })
+            (address, KeptBlock { watch_end: Some(now), ..KeptBlock::new(size, stack, born, SeenBy::Ledger) })
         };
         let estimate = |pool| {
             let own = blocks.iter().filter(|(_, entry)| entry.pool == pool && recurs(entry.stack)).map(kept);

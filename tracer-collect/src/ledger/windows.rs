@@ -76,8 +76,7 @@ impl Ledger {
         // Subtract what `SizeClass::of_block` adds for a header, so that the block's class is the mapping's.
         let (size, born) = ((range.end - range.start).saturating_sub(16), self.now_ms);
         let weight = 2f64.powi(sample_log2 as i32);
-        let kept =
-            KeptBlock { size, stack, born, watch_end: None, weight, seen_by: SeenBy::Mapping, checks: 0 };
+        let kept = KeptBlock { weight, ..KeptBlock::new(size, stack, born, SeenBy::Mapping) };
         self.dropped_blocks +=
             u64::from(self.kept_table(pid).is_some_and(|table| !table.insert(range.start, kept)));
     }

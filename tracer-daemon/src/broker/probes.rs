@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::thread::JoinHandle;
 
 use rustc_hash::FxHashMap;
@@ -16,6 +16,7 @@ use super::unit_costs::{CostCounters, UnitCosts};
 use super::uprobes::{self, ProbeLink, Uprobes};
 use super::watchdog::Watchdog;
 use crate::ipc::requests::{Counts, ProbeGroup, ProbeRequest, Spending};
+use crate::system::lock;
 
 /// Each link takes a descriptor of the daemon's, and those must suffice for all traces.
 const MAX_LINKS: usize = 8192;
@@ -59,10 +60,6 @@ pub(crate) struct Probes {
     maps: Mutex<Option<Maps>>,
     links: Mutex<Option<Links>>,
     watchdog: Watchdog,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn with<T, R>(part: &Mutex<Option<T>>, work: impl FnOnce(&mut T) -> R) -> io::Result<R> {

@@ -1,7 +1,7 @@
 //! Decides which processes a worker may read, and keeps hold of each so that a reused PID is refused.
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
@@ -11,6 +11,7 @@ use tracer_model::Pid;
 
 use crate::process::privileges::Privileges;
 use crate::process::root::RootProcess;
+use crate::system::lock;
 
 pub(super) struct Rights {
     root: Pid,
@@ -31,7 +32,7 @@ impl Rights {
     }
 
     fn processes(&self) -> MutexGuard<'_, FxHashMap<Pid, Arc<PidFd>>> {
-        self.processes.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.processes)
     }
 
     /// Returns the process that had `pid` when the worker first named it.

@@ -1,7 +1,6 @@
 //! Opens the memory file that a client has made for the sampler's events.
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{Mode, SealFlags};
@@ -11,6 +10,7 @@ use tracer_model::Pid;
 use crate::error::RequestError;
 use crate::ipc::requests::User;
 use crate::process::permissions::PATH_ONLY;
+use crate::system::fd_path;
 
 /// Opens the file that the client's process `pid` holds as `descriptor`.
 pub(crate) fn open_sampler_ring(
@@ -22,7 +22,7 @@ pub(crate) fn open_sampler_ring(
         // Opening a device has effects of its own, so the file is looked at first.
         let found = rustix::fs::open(format!("/proc/{}/fd/{descriptor}", pid?), PATH_ONLY, Mode::empty());
         let found = File::from(found.ok()?);
-        let link = format!("/proc/self/fd/{}", found.as_raw_fd());
+        let link = fd_path(&found);
         let is_named =
             std::fs::read_link(&link).ok()?.to_str()?.starts_with(&format!("/memfd:{}", ring::NAME));
         found.metadata().ok().filter(|file| is_named && file.is_file() && file.uid() == client.uid)?;

@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::num::NonZeroU32;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
@@ -14,6 +14,7 @@ use tracer_host::process::live_tid;
 use tracer_model::Pid;
 
 use super::multi::{self, ENTRY, RETURN};
+use crate::system::fd_path;
 
 /// At most this many threads wait for the kernel to finish removing probes.
 pub(super) const MAX_REMOVALS: usize = 256;
@@ -75,7 +76,7 @@ impl Uprobes {
     ) -> Result<Vec<ProbeLink>> {
         let (acquiring, others): (Vec<(u64, u64)>, _) =
             points.iter().partition(|(_, cookie)| Call::from_cookie(*cookie).needs_return());
-        let (path, mut links) = (format!("/proc/self/fd/{}", file.as_raw_fd()), Vec::new());
+        let (path, mut links) = (fd_path(file), Vec::new());
         // A multi-uprobe link needs the main thread. A single uprobe can be tied to any thread, and sees them all.
         let tid = live_tid(pid);
         for (at_return, points) in [(true, acquiring.clone()), (false, [others, acquiring].concat())] {

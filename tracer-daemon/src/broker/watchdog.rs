@@ -3,7 +3,7 @@
 //! Only the process that placed a probe can remove it, and a job pays for it until then. So this thread depends on
 //! nothing else in the daemon: it has real-time priority, and a timer continues the daemon if a signal stops it.
 
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ use super::unit_costs::CostCounters;
 use super::uprobes::{self, ProbeLink};
 use crate::ipc::requests::{ProbeGroup, Spending};
 use crate::limits::self_limits;
+use crate::system::lock;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// A daemon that is stopped while it has such probes is continued after this long.
@@ -32,6 +33,12 @@ struct State {
     is_ended: bool,
 }
 
+impl State {
+    fn take(&mut self, is_wanted: impl Fn(&(Pid, ProbeGroup)) -> bool) -> Vec<ProbeLink> {
+        self.links.extract_if(|key, _| is_wanted(key)).flat_map(|(_, links)| links).collect()
+    }
+}
+
 struct Shared {
     costs: CostCounters,
     state: Mutex<State>,
@@ -39,17 +46,12 @@ struct Shared {
 }
 
 impl Shared {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Takes out the links that are over their limit.
     fn take_overdue(&self) -> Vec<ProbeLink> {
-        let (seconds, state, mut overdue) = (self.costs.seconds(), &mut *self.lock(), Vec::new());
+        let (seconds, state, mut overdue) = (self.costs.seconds(), &mut *lock(&self.state), Vec::new());
         for (at, group) in ProbeGroup::BUDGETED.into_iter().enumerate() {
             if state.limits[at].is_some_and(|limit| seconds[at] > limit) {
-                let links =
-                    Vec::from_iter(state.links.extract_if(|key, _| key.1 == group).flat_map(|it| it.1));
+                let links = state.take(|key| key.1 == group);
                 state.were_removed[at] |= !links.is_empty();
                 overdue.extend(links);
             }
@@ -67,7 +69,7 @@ impl Shared {
             let _ = timer.as_mut().map(set);
         };
         loop {
-            let state = self.lock();
+            let state = lock(&self.state);
             if state.is_ended {
                 return;
             } else if state.links.is_empty() || state.limits == [None; 2] {
@@ -102,7 +104,7 @@ impl Watchdog {
 
     /// Sets new limits, and returns what has happened under the old ones.
     pub(super) fn renew(&self, limits: [Option<f64>; 2]) -> Spending {
-        let (seconds, mut state) = (self.shared.costs.seconds(), self.shared.lock());
+        let (seconds, mut state) = (self.shared.costs.seconds(), lock(&self.shared.state));
         if std::mem::replace(&mut state.limits, limits) == [None; 2] && limits != [None; 2] {
             self.shared.changed.notify_one();
         }
@@ -110,22 +112,22 @@ impl Watchdog {
     }
 
     pub(super) fn add(&self, key: (Pid, ProbeGroup), links: Vec<ProbeLink>) {
-        self.shared.lock().links.entry(key).or_default().extend(links);
+        lock(&self.shared.state).links.entry(key).or_default().extend(links);
         self.shared.changed.notify_one();
     }
 
     pub(super) fn take(&self, is_wanted: impl Fn(&(Pid, ProbeGroup)) -> bool) -> Vec<ProbeLink> {
-        self.shared.lock().links.extract_if(|key, _| is_wanted(key)).flat_map(|(_, links)| links).collect()
+        lock(&self.shared.state).take(is_wanted)
     }
 
     pub(super) fn link_count(&self) -> usize {
-        self.shared.lock().links.values().map(Vec::len).sum()
+        lock(&self.shared.state).links.values().map(Vec::len).sum()
     }
 }
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
-        self.shared.lock().is_ended = true;
+        lock(&self.shared.state).is_ended = true;
         self.shared.changed.notify_one();
         let _ = self.thread.take().map(JoinHandle::join);
     }

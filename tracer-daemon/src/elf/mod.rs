@@ -10,7 +10,7 @@ pub(crate) mod wrappers;
 use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
@@ -21,6 +21,7 @@ use object::read::elf::{
 };
 
 use crate::process::view::FsView;
+use crate::system::fd_path;
 
 type Header = FileHeader64<LE>;
 
@@ -59,7 +60,7 @@ impl Module {
 
     /// Returns a path by which this process can reopen this file, even if it has been replaced.
     pub(crate) fn open_path(&self) -> String {
-        format!("/proc/self/fd/{}", self.file.as_raw_fd())
+        fd_path(&self.file)
     }
 
     /// Like [`Self::open_path`], for a library that takes only paths. A job can have mapped a file that its worker may
@@ -71,7 +72,7 @@ impl Module {
                 File::from(rustix::fs::memfd_create("leakline-copy", rustix::fs::MemfdFlags::CLOEXEC).ok()?);
             copy.write_all(&self.data).ok().map(|()| copy)
         });
-        format!("/proc/self/fd/{}", copy.as_ref().unwrap_or(&self.file).as_raw_fd())
+        fd_path(copy.as_ref().unwrap_or(&self.file))
     }
 
     fn segments(&self) -> &[ProgramHeader64<LE>] {

@@ -25,8 +25,9 @@ pub(super) struct SearchLimits {
     pub(super) nodes: usize,
     pub(super) cpu_deadline: f64,
     pub(super) deadline: Instant,
-    /// The CPU seconds that are added once a block has been reached, and whether one has.
-    pub(super) extension: (f64, Rc<Cell<bool>>),
+    /// The CPU seconds that are added once a block has been reached.
+    pub(super) extension: f64,
+    pub(super) has_hit: Rc<Cell<bool>>,
     pub(super) is_cancelled: Arc<AtomicBool>,
 }
 
@@ -38,7 +39,8 @@ impl SearchLimits {
             nodes,
             cpu_deadline,
             deadline: Instant::now() + TIMEOUT,
-            extension: Default::default(),
+            extension: 0.0,
+            has_hit: Rc::default(),
             is_cancelled,
         }
     }
@@ -48,7 +50,8 @@ impl SearchLimits {
         Self {
             cpu_deadline: thread_seconds() + BRIEF_CPU_SECONDS,
             nodes: self.nodes.min(BRIEF_NODES),
-            extension: (BRIEF_EXTENSION, Rc::default()),
+            extension: BRIEF_EXTENSION,
+            has_hit: Rc::default(),
             ..self
         }
     }
@@ -66,11 +69,11 @@ impl SearchLimits {
     }
 
     pub(super) fn note_hit(&self) {
-        self.extension.1.set(true);
+        self.has_hit.set(true);
     }
 
     pub(super) fn is_exceeded(&self) -> bool {
-        let extension = if self.extension.1.get() { self.extension.0 } else { 0.0 };
+        let extension = if self.has_hit.get() { self.extension } else { 0.0 };
         self.is_cancelled.load(Ordering::Relaxed)
             || Instant::now() > self.deadline
             || thread_seconds() > self.cpu_deadline + extension

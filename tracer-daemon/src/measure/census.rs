@@ -55,9 +55,10 @@ impl Mapped {
             pool: Pool::Arena,
             sample_log2: 0,
         };
+        let chunks = Vec::from_iter(contents.chunks());
         Some(Self {
-            counts: contents.chunks().map(|chunk| ClassCount::mapped(chunk.end - chunk.start, 1)).collect(),
-            chunks: contents.chunks().collect(),
+            counts: chunks.iter().map(|chunk| ClassCount::mapped(chunk.end - chunk.start, 1)).collect(),
+            chunks,
             arenas: Some(contents.ranges(ZoneKind::Objects).map(arena).collect()),
         })
     }

@@ -114,7 +114,8 @@ pub(super) struct ChunkCounter {
 }
 
 impl ChunkCounter {
-    /// Also returns the chunks that were sampled. Returns `None` if a heap kept changing, is not glibc's, or was not finished by the `deadline`.
+    /// Returns the counts and the chunks that were sampled. Returns `None` if a heap kept changing, is not glibc's,
+    /// or was not finished by the `deadline`.
     pub(super) fn count(
         &mut self,
         memory: &ProcessMemory,

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use rustix::fs::Mode;
 use rustix::io::Errno;
@@ -16,11 +16,12 @@ use tracer_model::Pid;
 use super::permissions::{PATH_ONLY, open_regular};
 use crate::ipc::client;
 use crate::ipc::requests::{Failure, ProcFile, Request};
+use crate::system::lock;
 
 /// The processes that the broker has been asked about, and so keeps hold of.
 fn named() -> MutexGuard<'static, BTreeSet<Pid>> {
     static NAMED: Mutex<BTreeSet<Pid>> = Mutex::new(BTreeSet::new());
-    NAMED.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&NAMED)
 }
 
 /// Notes that a process is about to be named to the broker, and returns its PID.

@@ -4,7 +4,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
@@ -15,6 +15,7 @@ use tracer_host::process::status;
 use tracer_model::Pid;
 
 use crate::ipc::requests::User;
+use crate::system::fd_path;
 
 impl From<UserAccount> for User {
     fn from(UserAccount { uid, gid, groups, .. }: UserAccount) -> Self {
@@ -75,7 +76,7 @@ pub(super) fn open_regular(found: OwnedFd) -> io::Result<File> {
     if !found.metadata()?.is_file() || rustix::fs::fstatfs(&found)?.f_type == rustix::fs::PROC_SUPER_MAGIC {
         return Err(io::Error::other("not a regular file"));
     }
-    File::open(format!("/proc/self/fd/{}", found.as_raw_fd()))
+    File::open(fd_path(&found))
 }
 
 /// Sets this thread's file-system ids, and says whether that took effect.

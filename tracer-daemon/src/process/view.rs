@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use tracer_host::process::{command, live_tid, stat, status};
@@ -11,6 +11,7 @@ use tracer_model::Pid;
 use super::files;
 use crate::ipc::client;
 use crate::ipc::requests::{ProcFile, Request, User};
+use crate::system::fd_path;
 
 /// Opens files with a traced process's root directory and rights, even after the process has ended.
 pub(crate) struct FsView {
@@ -29,7 +30,7 @@ impl FsView {
         let (root, tid) = (files::open(pid, ProcFile::Root).ok()?, live_tid(pid));
         let status = status(tid)?;
         let directory = files::open(pid, ProcFile::WorkingDirectory)
-            .and_then(|found| std::fs::read_link(format!("/proc/self/fd/{}", found.as_raw_fd())));
+            .and_then(|found| std::fs::read_link(fd_path(&found)));
         let directory = directory.unwrap_or_default();
         let script = command(tid).into_iter().find(|word| word.ends_with(".py"));
         Some(Self {

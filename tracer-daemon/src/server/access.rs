@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use leakline_proto::credentials::{self, Credential, UserEntry, digest};
@@ -17,6 +17,7 @@ use tracer_model::Pid;
 use super::connection::Peer;
 use super::tls::Tls;
 use crate::ipc::requests::User;
+use crate::system::lock;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -83,7 +84,7 @@ impl Access {
             file(credentials::CERTIFICATE, 0o002)?,
             file(credentials::KEY, 0o006)?,
         ];
-        let mut known = self.tls.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = lock(&self.tls);
         if known.as_ref().is_none_or(|(known, _)| *known != texts) {
             *known = Some((texts.clone(), Tls::new(&texts)?));
         }
@@ -94,7 +95,7 @@ impl Access {
     /// the old one serves for as long as the files are only half copied.
     pub(super) fn tls(&self) -> Option<Tls> {
         let _ = self.reload_tls().inspect_err(|error| tracing::debug!("{error:#}"));
-        self.tls.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(|(_, tls)| tls.clone())
+        lock(&self.tls).as_ref().map(|(_, tls)| tls.clone())
     }
 
     /// Returns the client's user, and its PID if the kernel reports one.

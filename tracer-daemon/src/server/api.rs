@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, LazyLock, PoisonError};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use leakline_proto::v1;
@@ -25,6 +25,7 @@ use crate::ipc::requests::User;
 use crate::process::privileges::may_trace;
 use crate::process::root::shorten;
 use crate::spool::Follower;
+use crate::system::lock;
 use crate::worker::messages::{Order, Task};
 
 const MAX_LABEL_BYTES: usize = 200;
@@ -52,7 +53,7 @@ impl Api {
     }
 
     fn lock_of(&self, user: &User) -> Arc<Mutex<()>> {
-        self.user_locks.lock().unwrap_or_else(PoisonError::into_inner).entry(user.uid).or_default().clone()
+        lock(&self.user_locks).entry(user.uid).or_default().clone()
     }
 
     /// Has a worker read the job at `pid` once.

@@ -1,8 +1,8 @@
 //! Serves the running traces' figures to Prometheus. The limit on traces also bounds the number of series.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use hyper::{Response, StatusCode, header};
@@ -21,6 +21,7 @@ use super::registry::Registry;
 use super::trace::Trace;
 use crate::ipc::requests::User;
 use crate::spool::TimelineReader;
+use crate::system::lock;
 
 /// A trace's samples are reused for this many times as long as they took to compute, to bound the CPU used.
 const BACKOFF: u32 = 50;
@@ -43,7 +44,7 @@ const METRICS: [(&str, &str); 8] = [
 ];
 
 fn trace_samples(trace: &Trace) -> Option<Vec<Sample>> {
-    let mut cache = trace.metrics.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut cache = lock(&trace.metrics);
     let began = Instant::now();
     if cache.is_none() {
         let reader = TimelineReader::new(trace.spool.follow().ok()?);

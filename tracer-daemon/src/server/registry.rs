@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -17,6 +17,7 @@ use super::workers::CheckedJob;
 use crate::error::RequestError;
 use crate::ipc::requests::User;
 use crate::spool;
+use crate::system::lock;
 
 /// The recordings are compared with the quotas this often.
 const QUOTA_INTERVAL: Duration = Duration::from_secs(1);
@@ -51,7 +52,7 @@ impl Registry {
     }
 
     fn traces(&self) -> MutexGuard<'_, Vec<Arc<Trace>>> {
-        self.traces.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.traces)
     }
 
     pub(super) fn running(&self) -> Vec<Arc<Trace>> {

@@ -10,7 +10,7 @@ pub(crate) mod words;
 
 use tracer_analysis::report::{PageKind, Report, Verdict};
 
-use tracer_model::units::{bytes, count, duration, plural};
+use tracer_model::units::{bytes, duration, plural};
 use tracer_model::{Clock, Ending, Memory, Overhead};
 
 use super::{edit, holder};
@@ -142,12 +142,14 @@ pub(super) fn footer(report: &Report) -> Vec<String> {
     };
     let ram =
         report.epochs.last().map(|epoch| format!("; {} of RAM at the last", bytes(epoch.host_bytes as i64)));
+    let stacks =
+        (report.counters.stacks > 0).then(|| format!("; {}", plural(report.counters.stacks, "stack")));
     sentences.push(format!(
-        "Judged on {}{source} in {}{}; {} stacks.{}",
+        "Judged on {}{source} in {}{}{}.{}",
         epochs(report, report.epochs.len()),
         duration(report.job.seconds),
         ram.unwrap_or_default(),
-        count(report.counters.stacks),
+        stacks.unwrap_or_default(),
         if report.ending == Some(Ending::JobEnded) { " The job has ended." } else { "" }
     ));
     sentences

@@ -42,15 +42,7 @@ impl HeapBlock {
 
     pub(crate) fn to_kept(self, seen_by: SeenBy, watch_end: Option<u32>) -> KeptBlock {
         let weight = self.weight_log2.map_or(0.0, |log2| 2f64.powi(log2.into()));
-        KeptBlock {
-            size: self.size,
-            stack: self.stack,
-            born: self.born,
-            watch_end,
-            weight,
-            seen_by,
-            checks: 0,
-        }
+        KeptBlock { watch_end, weight, ..KeptBlock::new(self.size, self.stack, self.born, seen_by) }
     }
 }
 

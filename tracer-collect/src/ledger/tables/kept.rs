@@ -53,6 +53,11 @@ pub(crate) struct KeptBlock {
 }
 
 impl KeptBlock {
+    /// Returns a block that stands for itself alone, and whose free the probes still watch for.
+    pub(crate) fn new(size: u64, stack: StackId, born: u32, seen_by: SeenBy) -> Self {
+        Self { size, stack, born, watch_end: None, weight: 1.0, seen_by, checks: 0 }
+    }
+
     fn class(&self) -> SizeClass {
         SizeClass::of_block(self.size)
     }
@@ -395,15 +400,7 @@ mod tests {
     const CACHE: StackId = StackId(4);
 
     fn block(stack: StackId, born: u32) -> KeptBlock {
-        KeptBlock {
-            size: 4096,
-            stack,
-            born,
-            watch_end: None,
-            weight: 1.0,
-            seen_by: SeenBy::Window,
-            checks: 0,
-        }
+        KeptBlock::new(4096, stack, born, SeenBy::Window)
     }
 
     fn kept(table: &KeptTable, stack: StackId) -> i64 {

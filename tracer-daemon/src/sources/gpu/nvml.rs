@@ -2,12 +2,14 @@
 //!
 //! A busy driver can take seconds to answer, so a thread of its own asks, and the latest answer is used.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use tracer_model::{DeviceUse, Pid};
+
+use crate::system::lock;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_GPUS: u32 = 256;
@@ -50,7 +52,7 @@ impl NvmlMonitor {
             loop {
                 let count = nvml.device_count().unwrap_or(0).min(MAX_GPUS);
                 let gpus = (0..count).filter_map(|index| read(&nvml, index)).collect();
-                *latest.upgrade()?.lock().unwrap_or_else(PoisonError::into_inner) = gpus;
+                *lock(&*latest.upgrade()?) = gpus;
                 std::thread::sleep(POLL_INTERVAL);
             }
         };
@@ -60,7 +62,7 @@ impl NvmlMonitor {
 
     fn gpus(&self) -> Vec<GpuInfo> {
         let Some(latest) = &self.0 else { return Vec::new() };
-        latest.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&latest).clone()
     }
 
     /// The GPU that an entry of `CUDA_VISIBLE_DEVICES` names: by its number, or by the start of its UUID.
