@@ -6,6 +6,7 @@ use crate::deltas::{Hint, Pool};
 use crate::footprint::Causes;
 use crate::frames::{Frame, StackId};
 use crate::process::{Member, Pid};
+use crate::sizes::SizeClass;
 
 /// A site whose holder is wanted.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,6 +17,8 @@ pub struct HolderQuery {
     pub pool: Pool,
     /// All the site's stacks, sorted.
     pub stacks: Vec<StackId>,
+    /// The size classes whose new blocks in a census are taken to be the site's too.
+    pub classes: Vec<SizeClass>,
     /// Whether the site has only begun to rise, and is no finding yet.
     pub is_early: bool,
     /// The bytes that the site usually piles up within an epoch, if it does.

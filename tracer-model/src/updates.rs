@@ -84,6 +84,8 @@ pub struct Span {
     pub has_unread_cache: bool,
     /// Rises each time that the tensors' totals of all processes have been read. It is 0 while tensors are not estimated.
     pub tensor_readings: u64,
+    /// Whether heaps are counted by size, and none was counted at the span's end.
+    pub has_old_census: bool,
     /// The largest processes, each with its share of the job's RAM in bytes.
     pub processes: Vec<(Pid, u64)>,
     /// The most bytes that one sampled block of the heap stood for since the last span, or 0 in an older

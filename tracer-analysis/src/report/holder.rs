@@ -106,7 +106,7 @@ pub(super) fn of(timeline: &Timeline, finding: &RawFinding<'_>) -> (Option<Holde
     }
     // Every tensor points to its cache and so to the free blocks. A holder that does not grow is therefore not shown.
     let is_expected = timeline.snapshot.with_holders && !finding.needs_holder;
-    if !is_expected || holder_queries::held_site(finding).is_none() {
+    if !is_expected || !holder_queries::is_searched(finding) {
         return (None, None);
     }
     match finding.search(timeline).map(|search| (search.pid, &search.result)) {

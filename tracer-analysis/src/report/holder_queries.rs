@@ -25,20 +25,20 @@ const EARLY_RISES: usize = 2;
 /// Whether the daemon may know some of a site's blocks. Its censuses show those of a size class and of a pile.
 fn has_blocks(group: &SiteGroup<'_>) -> bool {
     match group.site {
-        Site::Sized(_) => group.parts.iter().all(|part| part.pool == Pool::Heap),
+        Site::Sized(_) => group.is_heap_class(),
         Site::Unknown => group.kind == GroupKind::Hint(Hint::AtPeak),
         site => site.is_named(),
     }
 }
 
-/// Returns the site of a finding whose memory something must be keeping.
-pub(crate) fn held_site<'a>(raw: &RawFinding<'a>) -> Option<&'a SiteGroup<'a>> {
+/// Whether something must be keeping a finding's memory, and the daemon can look for it.
+pub(crate) fn is_searched(raw: &RawFinding<'_>) -> bool {
     use Cause::*;
     let is_kept = matches!(raw.cause, Allocations | PythonObjects | Filling | PileUp | Spike);
     let is_bounded_by_holder = raw.ceiling.is_some() && raw.cause != Filling;
     let is_harmful =
         matches!(raw.verdict, Verdict::Leak | Verdict::Peak) || raw.needs_holder || is_bounded_by_holder;
-    raw.group.filter(|group| has_blocks(group) && is_kept && is_harmful)
+    is_kept && is_harmful && raw.group.map_or(raw.is_of_minor_classes(), has_blocks)
 }
 
 /// Returns the sites that rose in each of the last epochs, as the leaks that they may turn out to be.
@@ -84,23 +84,34 @@ struct Queries<'a> {
 }
 
 impl Queries<'_> {
-    fn query(&self, raw: &RawFinding<'_>, is_early: bool) -> Option<HolderQuery> {
-        let (names, epoch_seconds) = (&self.boundaries.timeline.names, self.epoch_seconds);
-        let (group, (stack, pool)) = (raw.group?, raw.heaviest()?);
+    /// Returns the stacks of a finding's site, without those that were judged separately. They may be a bounded
+    /// cache with a holder of its own.
+    fn own_stacks(&self, raw: &RawFinding<'_>, group: &SiteGroup<'_>) -> Vec<StackId> {
         let mut stacks = match group.site {
-            Site::Arenas => names.stack_ids().chain([StackId::UNKNOWN]).collect(),
+            Site::Arenas => self.boundaries.timeline.names.stack_ids().chain([StackId::UNKNOWN]).collect(),
             site => self.stacks.get(&site).cloned().unwrap_or_default(),
         };
-        // The site's other stacks were judged separately, and may be a bounded cache with a holder of its own.
         let has = |parts: &[StackHistory<'_>], id| parts.binary_search_by_key(&id, |part| part.stack).is_ok();
         stacks.retain(|&id| has(&raw.parts, id) || !has(&group.parts, id));
+        stacks
+    }
+
+    fn query(&self, raw: &RawFinding<'_>, is_early: bool) -> Option<HolderQuery> {
+        let (names, epoch_seconds) = (&self.boundaries.timeline.names, self.epoch_seconds);
+        let (heaviest, pool) = raw.heaviest()?;
+        let stack = if raw.is_of_minor_classes() { StackId::MINOR_CLASSES } else { heaviest };
+        let mut stacks = raw.group.map_or(Vec::new(), |group| self.own_stacks(raw, group));
         stacks.push(stack);
-        // A pile has new blocks in each epoch, and most of those that a census meets are its largest line's.
-        if pool == Pool::Hint(Hint::AtPeak) && self.largest_pile == Some(group.site) {
-            stacks.extend((0..=u8::MAX).map(|class| StackId::for_class(SizeClass(class))));
-        }
         stacks.sort_unstable();
         stacks.dedup();
+        // A pile has new blocks in each epoch, and most of those that a census meets are its largest line's.
+        let is_largest_pile =
+            pool == Pool::Hint(Hint::AtPeak) && self.largest_pile == raw.group.map(|group| group.site);
+        let classes = match is_largest_pile {
+            true => (0..=u8::MAX).map(SizeClass).collect(),
+            false if pool == Pool::Heap => raw.spread_classes(),
+            false => Vec::new(),
+        };
         let pile_up = (raw.cause == Cause::PileUp).then_some(raw.trend.bytes as u64);
         let epochs = if pile_up.is_some() { self.boundaries.epochs() } else { raw.trend.window.len() };
         let mut change = Amount::default();
@@ -111,6 +122,7 @@ impl Queries<'_> {
             stack,
             pool,
             stacks,
+            classes,
             is_early,
             pile_up,
             leaked: raw.trend.grows().then_some(raw.trend.bytes),
@@ -129,7 +141,7 @@ pub fn of(timeline: &Timeline) -> Vec<HolderQuery> {
     let judged = Boundaries::of(timeline);
     let groups = sites::groups(timeline);
     let mut findings = verdict::analyze(&judged, &groups).findings;
-    findings.retain(|raw| held_site(raw).is_some() && raw.cause != Cause::Spike);
+    findings.retain(|raw| is_searched(raw) && raw.cause != Cause::Spike);
     let boundaries = judged.by_ticks().filter(|_| findings.is_empty());
     let boundaries = boundaries.as_ref().unwrap_or(&judged);
     let mut early = early(boundaries, &groups);

@@ -133,6 +133,12 @@ impl<'a> Boundaries<'a> {
         levels.iter().zip(self.tensors_are_current()).map(known).collect()
     }
 
+    /// Returns levels of the heap with NaN in place of those that only repeat an old census.
+    pub(crate) fn without_old_censuses(&self, levels: &[f64]) -> Vec<f64> {
+        let known = |(&level, point): (_, &Point)| if point.has_old_census { f64::NAN } else { level };
+        levels.iter().zip(self.at()).map(known).collect()
+    }
+
     /// Returns each GPU at the end of an epoch, counted from 1, with its peak within that epoch.
     pub(crate) fn devices_in(&self, epoch: usize) -> Vec<DeviceUse> {
         let points = &self.timeline.points[self.points[epoch - 1] + 1..=self.points[epoch]];

@@ -58,6 +58,11 @@ impl<'a> SiteGroup<'a> {
         self.parts.iter().map(|part| part.history)
     }
 
+    /// Returns whether this is a size class of the heap whose line no window has seen.
+    pub(crate) fn is_heap_class(&self) -> bool {
+        matches!(self.site, Site::Sized(_)) && self.parts.iter().all(|part| part.pool == Pool::Heap)
+    }
+
     /// Splits the parts by stack. CPython's arenas stay together, since any line may happen to need the next
     /// one.
     pub(crate) fn stacks(&self) -> impl Iterator<Item = &[StackHistory<'a>]> {

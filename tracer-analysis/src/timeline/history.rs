@@ -16,6 +16,7 @@ pub(crate) struct Point {
     pub(crate) devices: Vec<DeviceUse>,
     pub(crate) has_unread_cache: bool,
     pub(crate) tensor_readings: u64,
+    pub(crate) has_old_census: bool,
     pub(crate) processes: Vec<(Pid, u64)>,
     pub(crate) max_sample_bytes: u64,
     /// The whole epoch that ends here, if one does.
@@ -57,8 +58,8 @@ pub(crate) struct History {
     pub(crate) sampled: bool,
     /// Whether this is a stack's share of a size class that a census counted.
     pub(crate) is_estimated: bool,
-    /// Of the size classes that an estimate has nearly to itself, the one that gained most, with that gain.
-    pub(crate) own_class: Option<(i64, SizeClass)>,
+    /// The size classes that an estimate has nearly to itself, each with its gain.
+    pub(crate) own_classes: Vec<(i64, SizeClass)>,
     /// The part of the estimated growth that is in classes which other sites share.
     pub(crate) split_bytes: f64,
     /// The part of the estimated growth that is in classes where the site may be only a full cache.

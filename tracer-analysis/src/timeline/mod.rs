@@ -155,6 +155,7 @@ impl Timeline {
             devices: span.devices.clone(),
             has_unread_cache: span.has_unread_cache,
             tensor_readings: span.tensor_readings,
+            has_old_census: span.has_old_census,
             processes: span.processes.clone(),
             max_sample_bytes: span.max_sample_bytes,
             epoch,

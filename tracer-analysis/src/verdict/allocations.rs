@@ -28,6 +28,16 @@ fn has_filled(finding: &RawFinding<'_>) -> bool {
     finding.trend.is_slowing && finding.trend.is_large() && !finding.trend.is_rising()
 }
 
+/// Returns the size classes among some sites, if they have most of the sites' gains. A leak of objects with many
+/// parts, such as compiled programs, is spread over classes that are each too minor to list.
+fn counted_parts<'a>(gains: &[(&'a SiteGroup<'a>, f64)]) -> Vec<StackHistory<'a>> {
+    let counted = || gains.iter().filter(|(group, _)| group.is_heap_class());
+    let is_counted = is_most(counted().map(|it| it.1).sum(), gains.iter().map(|it| it.1).sum());
+    let mut parts = Vec::from_iter(counted().filter(|_| is_counted).flat_map(|it| &it.0.parts).copied());
+    parts.sort_by_key(StackHistory::key);
+    parts
+}
+
 impl<'a> Analyzer<'a> {
     /// Judges the sites of one kind of memory.
     pub(super) fn check_allocations(&mut self, memory: Memory) {
@@ -56,7 +66,7 @@ impl<'a> Analyzer<'a> {
         let others =
             minus(&self.boundaries.live(|pool| GroupKind::of(pool) == GroupKind::Allocated(memory)), &leaked);
         let others_gain = stats::net_change(&others);
-        let others = self.fit_sum(memory, minus(&others, &caches), TestOptions::SETTLING);
+        let others = self.fit_sum(memory, minus(&others, &caches), true, TestOptions::SETTLING);
         let noisy = rises.iter().chain([&others]).filter(|it| !it.trend.grows());
         self.raise_limit(noisy.map(|it| it.trend.detection_limit).fold(0.0, f64::max));
         self.check_sawtooth(&rises);
@@ -91,8 +101,18 @@ impl<'a> Analyzer<'a> {
         }
     }
 
-    fn fit_sum(&self, memory: Memory, levels: Vec<f64>, test: TestOptions) -> RawFinding<'a> {
-        let trend = self.fit(&self.current(memory, &levels), test);
+    /// Fits a sum of histories. `has_counts` says that some of them may rest on heap censuses.
+    fn fit_sum(
+        &self,
+        memory: Memory,
+        levels: Vec<f64>,
+        has_counts: bool,
+        test: TestOptions,
+    ) -> RawFinding<'a> {
+        let trend = match memory == Memory::Host && has_counts {
+            true => self.fit(&self.boundaries.without_old_censuses(&levels), test),
+            false => self.fit(&self.current(memory, &levels), test),
+        };
         let finding = self.finding(Verdict::Leak, Cause::Allocations, trend);
         RawFinding { memory, levels, ..finding }
     }
@@ -128,7 +148,8 @@ impl<'a> Analyzer<'a> {
         let fit = |(rise, _, group, parts): (f64, _, _, Vec<_>)| {
             let comparisons: f64 = noisy.iter().map(|other| (other / rise.max(MIN_GROWTH)).min(1.0)).sum();
             let test = TestOptions { series: comparisons.max(1.0), ..TestOptions::SINGLE };
-            let sum = self.fit_sum(memory, self.levels(&parts), test);
+            let has_counts = parts.iter().any(|part: &StackHistory<'_>| part.history.is_estimated);
+            let sum = self.fit_sum(memory, self.levels(&parts), has_counts, test);
             RawFinding { group: Some(group), parts, ..sum }
         };
         moving.into_iter().map(fit).collect()
@@ -150,10 +171,12 @@ impl<'a> Analyzer<'a> {
         };
         let is_gaining = |it: &&SiteGroup<'_>| whole.trend.is_rising() && it.gain(&whole.points) > 0.0;
         let groups = self.groups.iter().filter(is_alike).filter(is_gaining);
-        let shares = sites::top_shares(groups.map(|group| (group, gain(group))));
+        let mut gains = Vec::from_iter(groups.map(|group| (group, gain(group))));
+        let shares = sites::top_shares(gains.iter().copied());
         let rest = 1.0 - shares.iter().map(|(_, share)| share).sum::<f64>();
-        let unnamed =
-            (whole.trend.is_rising() && LARGE_RATIO * LARGE_RATIO * rest > 1.0).then(|| whole.scaled(rest));
+        gains.retain(|&(group, gain)| gain > 0.0 && !shares.iter().any(|it| std::ptr::eq(it.0, group)));
+        let unnamed = (whole.trend.is_rising() && LARGE_RATIO * LARGE_RATIO * rest > 1.0)
+            .then(|| RawFinding { parts: counted_parts(&gains), ..whole.scaled(rest) });
         shares.into_iter().map(|(group, share)| whole.share(group, share)).chain(unnamed).collect()
     }
 

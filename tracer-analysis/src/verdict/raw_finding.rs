@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tracer_model::{Gpu, Holder, HolderSearch, Memory, Pool, SearchResult, StackId, frame_rank};
+use tracer_model::{Gpu, Holder, HolderSearch, Memory, Pool, SearchResult, SizeClass, StackId, frame_rank};
 
 use super::kinds::{Cause, Verdict};
 use crate::constants::is_most;
@@ -18,7 +18,7 @@ const PACKAGE_STACKS: usize = 32;
 #[derive(Clone, Default)]
 pub(crate) struct RawFinding<'a> {
     pub(crate) group: Option<&'a SiteGroup<'a>>,
-    /// The site's histories that the finding covers, in order of stack.
+    /// The site's histories that the finding covers, in order of stack. Without a site, they are minor size classes.
     pub(crate) parts: Vec<StackHistory<'a>>,
     /// The points of the timeline at which it grew.
     pub(crate) points: Range<usize>,
@@ -53,8 +53,33 @@ impl<'a> RawFinding<'a> {
         self.parts.iter().any(|part| part.history.sampled)
     }
 
+    /// Returns whether this is the sum of size classes that are each too minor to list.
+    pub(crate) fn is_of_minor_classes(&self) -> bool {
+        self.group.is_none() && !self.parts.is_empty()
+    }
+
+    /// Returns the size classes that the finding has nearly to itself, each with its gain.
+    fn own_classes(&self) -> impl Iterator<Item = (i64, SizeClass)> {
+        self.parts.iter().flat_map(|part| &part.history.own_classes).copied()
+    }
+
+    /// Returns the size class that has most of the finding's growth, if one does.
+    fn main_class(&self) -> Option<SizeClass> {
+        self.own_classes().max().filter(|&(gain, _)| is_most(gain as f64, self.trend.bytes)).map(|it| it.1)
+    }
+
+    /// Returns the size classes over which the finding is spread, unless one has most of it. A window sees only
+    /// some of them, so their blocks in the censuses stand better for the finding than those that it saw.
+    pub(crate) fn spread_classes(&self) -> Vec<SizeClass> {
+        let gaining = self.own_classes().filter(|&(gain, _)| gain > 0).map(|(_, class)| class);
+        if self.main_class().is_some() && self.group.is_some() { Vec::new() } else { gaining.collect() }
+    }
+
     /// Returns the site's latest search. One that gave up does not undo the answer for another of the finding's stacks.
     pub(crate) fn search<'t>(&self, timeline: &'t Timeline) -> Option<&'t HolderSearch> {
+        if self.is_of_minor_classes() {
+            return timeline.searches.iter().rfind(|it| it.stack == StackId::MINOR_CLASSES);
+        }
         let searches = Vec::from_iter(self.group?.searches(timeline));
         let is_answer = |it: &HolderSearch| !matches!(it.result, SearchResult::Unknown(_));
         let is_own = |it: &HolderSearch| self.parts.iter().any(|part| part.stack == it.stack);
@@ -62,9 +87,8 @@ impl<'a> RawFinding<'a> {
         let earlier = || searches.iter().copied().find(|it| is_answer(it) && is_own(it));
         // The holder of a size class may have been found before a window showed the class's line.
         let of_class = || {
-            let (gain, class) = self.parts.iter().filter_map(|part| part.history.own_class).max()?;
-            let is_its = |it: &&HolderSearch| it.stack == StackId::for_class(class) && is_answer(it);
-            timeline.searches.iter().rfind(is_its).filter(|_| is_most(gain as f64, self.trend.bytes))
+            let stack = StackId::for_class(self.main_class()?);
+            timeline.searches.iter().rfind(|it| it.stack == stack && is_answer(it))
         };
         latest.filter(|it| is_answer(it)).or_else(earlier).or_else(of_class).or(latest)
     }

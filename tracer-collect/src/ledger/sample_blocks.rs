@@ -101,7 +101,9 @@ impl Ledger {
     ) -> Vec<Option<SiteSample>> {
         let (mut by_stack, mut pools) = (FxHashMap::<_, Vec<_>>::default(), Vec::new());
         for (at, (query, _)) in queries.iter().enumerate() {
-            query.stacks.iter().for_each(|&stack| by_stack.entry(stack).or_default().push(at));
+            let classes = query.classes.iter().map(|&class| StackId::for_class(class));
+            let stacks = FxHashSet::from_iter(query.stacks.iter().copied().chain(classes));
+            stacks.into_iter().for_each(|stack| by_stack.entry(stack).or_default().push(at));
             let lacks_pages = query.pool == Pool::Hint(Hint::ObjectPages) && !has_faults;
             pools.push(if lacks_pages { Pool::Arena } else { query.pool });
         }
@@ -194,6 +196,7 @@ mod tests {
             stack: StackId(stacks[0]),
             pool: Pool::Heap,
             stacks: stacks.iter().copied().map(StackId).collect(),
+            classes: Vec::new(),
             pile_up: None,
             leaked,
             bytes_per_second: 1.0,

@@ -116,6 +116,7 @@ mod tests {
             stack: StackId::FIRST,
             pool: Pool::Heap,
             stacks: Vec::new(),
+            classes: Vec::new(),
             pile_up,
             leaked: None,
             bytes_per_second: 100.0,

@@ -52,6 +52,8 @@ fn add_measurement(update: &mut Update, measured: &Measurement, deltas: Vec<Delt
         Update::Tick(span) | Update::Epoch(Epoch { span, .. }) => {
             span.deltas.extend(deltas.into_iter().take(MAX_DELTAS));
             span.processes.clone_from(&measured.processes);
+            let censuses = &measured.censuses;
+            span.has_old_census = !censuses.is_empty() && censuses.iter().all(|it| it.histogram.is_none());
             &mut span.footprint
         }
         _ => return,

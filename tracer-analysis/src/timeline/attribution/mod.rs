@@ -141,7 +141,7 @@ impl ClassHistories {
                 shared.is_estimated = true;
                 match fraction < 1.0 - 2.0 * MIN_SHARE {
                     true => shared.split_bytes += part(gain) as f64,
-                    false => shared.own_class = shared.own_class.max(Some((gain, class))),
+                    false => shared.own_classes.push((gain, class)),
                 }
                 shared.ambiguous_bytes += if is_ambiguous { part(gain) as f64 } else { 0.0 };
             }
