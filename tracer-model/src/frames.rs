@@ -15,8 +15,6 @@ impl StackId {
     pub const PREEXISTING: Self = Self(1);
     /// The first id of a real stack.
     pub const FIRST: Self = Self(2);
-    /// All the size classes that are each too minor to list. Only a search for a holder has this id.
-    pub const MINOR_CLASSES: Self = Self(u32::MAX);
 
     /// Returns the id that stands for the unknown stacks behind a size class. No delta has such an id.
     pub fn for_class(class: SizeClass) -> Self {

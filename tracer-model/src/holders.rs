@@ -6,7 +6,6 @@ use crate::deltas::{Hint, Pool};
 use crate::footprint::Causes;
 use crate::frames::{Frame, StackId};
 use crate::process::{Member, Pid};
-use crate::sizes::SizeClass;
 
 /// A site whose holder is wanted.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,8 +16,6 @@ pub struct HolderQuery {
     pub pool: Pool,
     /// All the site's stacks, sorted.
     pub stacks: Vec<StackId>,
-    /// The size classes whose new blocks in a census are taken to be the site's too.
-    pub classes: Vec<SizeClass>,
     /// Whether the site has only begun to rise, and is no finding yet.
     pub is_early: bool,
     /// The bytes that the site usually piles up within an epoch, if it does.
@@ -32,7 +29,10 @@ pub struct HolderQuery {
     pub rise_seconds: f64,
     /// Whether blocks from before the trace are being replaced by the site's.
     pub replaces_blocks: bool,
-    /// The installed Python packages inside which the site allocates. The one that its line calls comes first.
+    /// The installed Python package that the site's line calls, if it allocates inside one.
+    pub made_in: Option<String>,
+    /// The installed packages inside which the site allocates. A site without a stack takes these, and its `line`,
+    /// from the rest of the job's growth.
     pub packages: Vec<String>,
     /// The site's line, if it is the user's.
     pub line: Option<Frame>,

@@ -1,20 +1,26 @@
 //! Chooses the sites whose holders the daemon should search for.
 
+use std::collections::BTreeSet;
+
 use rustc_hash::FxHashMap;
 use tracer_model::frame_rank::{self, FrameRank};
-use tracer_model::{Amount, Hint, HolderQuery, Pool, SizeClass, StackId};
+use tracer_model::{
+    Amount, Frame, Hint, HolderQuery, HolderSearch, Memory, Pool, SearchResult, SizeClass, StackId,
+};
 
 use super::forecast::Pace;
 use crate::constants::{MIN_EPOCHS, MIN_GROWTH, is_most};
 use crate::series::boundaries::Boundaries;
 use crate::series::sites::{self, GroupKind, SiteGroup, StackHistory};
 use crate::stats::{Rate, Shape, Trend};
-use crate::timeline::Timeline;
 use crate::timeline::site::Site;
+use crate::timeline::{Names, Timeline};
 use crate::verdict::{self, Cause, RawFinding, Verdict};
 
 /// One kept graph allocates on dozens of lines, and each needs its own answer to be listed with the others.
 const MAX_QUERIES: usize = 128;
+/// Of a finding that is spread over size classes, those with less than this share are not searched.
+const MIN_CLASS_SHARE: f64 = 0.02;
 /// A site replaces blocks from before the trace if they make up this share of what it allocates and keeps.
 const REPLACED_SHARE: f64 = 0.1;
 /// In a trace of up to `EARLY_EPOCHS` epochs, a site is searched once it has risen in the last `EARLY_RISES`. Its
@@ -76,53 +82,112 @@ fn early<'a>(boundaries: &Boundaries<'_>, groups: &'a [SiteGroup<'a>]) -> Vec<Ra
     if rate * EARLY_EPOCHS as f64 >= MIN_GROWTH { rising } else { Vec::new() }
 }
 
+fn users_line(names: &Names, stack: StackId) -> Option<&Frame> {
+    names.site(stack).filter(|frame| frame_rank::rank(frame) == FrameRank::User)
+}
+
+/// Returns the packages and the line of the growth that does have stacks, which are the best clue to a site that has
+/// none. There is a line only if most of what the user's lines have allocated is at one.
+fn origin_of_others(boundaries: &Boundaries<'_>, groups: &[SiteGroup<'_>]) -> (Vec<String>, Option<Frame>) {
+    let (names, points) = (&boundaries.timeline.names, boundaries.span());
+    let growing = groups.iter().filter(|group| {
+        matches!(group.kind, GroupKind::Allocated(Memory::Host) | GroupKind::Hint(Hint::ObjectPages))
+            && group.site.is_named()
+            && group.gain(&points) > 0.0
+    });
+    // The first line to write to a page of objects may have made only short-lived ones.
+    let at_lines = growing.clone().filter(|group| {
+        group.kind != GroupKind::Hint(Hint::ObjectPages)
+            && group.site != Site::Arenas
+            && users_line(names, group.parts[0].stack).is_some()
+    });
+    let shares = sites::top_shares(at_lines.map(|group| (group, group.gain(&points))));
+    let main = shares.first().filter(|(_, share)| is_most(*share, 1.0)).map(|&(group, _)| group);
+    let packages_of = |group: &SiteGroup<'_>| {
+        RawFinding { parts: group.parts.clone(), points: points.clone(), ..RawFinding::default() }
+            .packages(names)
+    };
+    let packages = main.map_or_else(
+        || BTreeSet::from_iter(growing.flat_map(packages_of)).into_iter().collect(),
+        packages_of,
+    );
+    (packages, main.and_then(|group| users_line(names, group.parts[0].stack).cloned()))
+}
+
 struct Queries<'a> {
     boundaries: &'a Boundaries<'a>,
     epoch_seconds: f64,
     stacks: FxHashMap<Site<'a>, Vec<StackId>>,
     largest_pile: Option<Site<'a>>,
+    others: (Vec<String>, Option<Frame>),
 }
 
 impl Queries<'_> {
-    /// Returns the stacks of a finding's site, without those that were judged separately. They may be a bounded
-    /// cache with a holder of its own.
-    fn own_stacks(&self, raw: &RawFinding<'_>, group: &SiteGroup<'_>) -> Vec<StackId> {
+    /// Returns the stacks of a finding's site.
+    fn stacks_of(&self, raw: &RawFinding<'_>, group: &SiteGroup<'_>) -> Vec<StackId> {
         let mut stacks = match group.site {
             Site::Arenas => self.boundaries.timeline.names.stack_ids().chain([StackId::UNKNOWN]).collect(),
             site => self.stacks.get(&site).cloned().unwrap_or_default(),
         };
+        // The site's other stacks were judged separately, and may be a bounded cache with a holder of its own.
         let has = |parts: &[StackHistory<'_>], id| parts.binary_search_by_key(&id, |part| part.stack).is_ok();
         stacks.retain(|&id| has(&raw.parts, id) || !has(&group.parts, id));
+        // A pile has new blocks in each epoch, and most of those that a census meets are its largest line's.
+        if group.kind == GroupKind::Hint(Hint::AtPeak) && self.largest_pile == Some(group.site) {
+            stacks.extend((0..=u8::MAX).map(|class| StackId::for_class(SizeClass(class))));
+        }
         stacks
+    }
+
+    /// Returns the query for a finding's site and, if it is spread over many size classes, one for each of the
+    /// larger of those. A window sees only some of such a finding's blocks, and a census sees all kinds.
+    fn of_finding(&self, raw: &RawFinding<'_>) -> Vec<HolderQuery> {
+        let Some(whole) = self.query(raw, false) else { return Vec::new() };
+        let mut classes = raw.own_classes();
+        let is_spread = raw.group.is_none() || classes.first().is_some_and(|it| !is_most(it.1, 1.0));
+        let timeline = self.boundaries.timeline;
+        let (is_held, mut queries) = (raw.holder(timeline).is_some(), Vec::new());
+        classes.retain(|&(_, share)| is_spread && whole.pool == Pool::Heap && share >= MIN_CLASS_SHARE);
+        for (class, share) in classes {
+            let stack = StackId::for_class(class);
+            let has_holder =
+                |it: &HolderSearch| it.stack == stack && matches!(it.result, SearchResult::Held(_));
+            // Once the holder is known, a class that it does not reach is worth no further search.
+            if !is_held || timeline.searches.iter().any(has_holder) {
+                queries.push(HolderQuery {
+                    stack,
+                    stacks: vec![stack],
+                    leaked: whole.leaked.map(|bytes| bytes * share),
+                    bytes_per_second: whole.bytes_per_second * share,
+                    ..whole.clone()
+                });
+            }
+        }
+        raw.group.map(|_| whole).into_iter().chain(queries).collect()
     }
 
     fn query(&self, raw: &RawFinding<'_>, is_early: bool) -> Option<HolderQuery> {
         let (names, epoch_seconds) = (&self.boundaries.timeline.names, self.epoch_seconds);
-        let (heaviest, pool) = raw.heaviest()?;
-        let stack = if raw.is_of_minor_classes() { StackId::MINOR_CLASSES } else { heaviest };
-        let mut stacks = raw.group.map_or(Vec::new(), |group| self.own_stacks(raw, group));
+        let (stack, pool) = raw.heaviest()?;
+        let mut stacks = raw.group.map_or(Vec::new(), |group| self.stacks_of(raw, group));
         stacks.push(stack);
         stacks.sort_unstable();
         stacks.dedup();
-        // A pile has new blocks in each epoch, and most of those that a census meets are its largest line's.
-        let is_largest_pile =
-            pool == Pool::Hint(Hint::AtPeak) && self.largest_pile == raw.group.map(|group| group.site);
-        let classes = match is_largest_pile {
-            true => (0..=u8::MAX).map(SizeClass).collect(),
-            false if pool == Pool::Heap => raw.spread_classes(),
-            false => Vec::new(),
-        };
         let pile_up = (raw.cause == Cause::PileUp).then_some(raw.trend.bytes as u64);
         let epochs = if pile_up.is_some() { self.boundaries.epochs() } else { raw.trend.window.len() };
         let mut change = Amount::default();
         raw.parts.iter().for_each(|part| change += part.history.change(&raw.points));
 
-        let line = names.site(stack).filter(|frame| frame_rank::rank(frame) == FrameRank::User);
+        let packages = raw.packages(names);
+        let made_in = packages.first().cloned();
+        let (packages, line) = match stack.class() {
+            Some(_) => self.others.clone(),
+            None => (packages, users_line(names, stack).cloned()),
+        };
         Some(HolderQuery {
             stack,
             pool,
             stacks,
-            classes,
             is_early,
             pile_up,
             leaked: raw.trend.grows().then_some(raw.trend.bytes),
@@ -130,8 +195,9 @@ impl Queries<'_> {
             epoch_seconds,
             rise_seconds: epoch_seconds * (epochs as f64 / raw.trend.rises.max(1) as f64).max(1.0),
             replaces_blocks: change.replaced as f64 > REPLACED_SHARE * change.bytes as f64,
-            packages: raw.packages(names),
-            line: line.cloned(),
+            made_in,
+            packages,
+            line,
         })
     }
 }
@@ -154,8 +220,9 @@ pub fn of(timeline: &Timeline) -> Vec<HolderQuery> {
     }
     let largest_pile =
         findings.iter().find(|raw| raw.cause == Cause::PileUp).and_then(|raw| Some(raw.group?.site));
-    let queries =
-        Queries { boundaries, epoch_seconds: Pace::of(boundaries).traced_seconds, stacks, largest_pile };
-    let all = findings.iter().map(|raw| (raw, false)).chain(early.iter().map(|raw| (raw, true)));
-    all.filter_map(|(raw, is_early)| queries.query(raw, is_early)).take(MAX_QUERIES).collect()
+    let (epoch_seconds, others) =
+        (Pace::of(boundaries).traced_seconds, origin_of_others(boundaries, &groups));
+    let queries = Queries { boundaries, epoch_seconds, stacks, largest_pile, others };
+    let firm = findings.iter().flat_map(|raw| queries.of_finding(raw));
+    firm.chain(early.iter().filter_map(|raw| queries.query(raw, true))).take(MAX_QUERIES).collect()
 }

@@ -1,8 +1,11 @@
 //! Defines a cause of growth as the analysis holds it, before a report describes it.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use tracer_model::{Gpu, Holder, HolderSearch, Memory, Pool, SearchResult, SizeClass, StackId, frame_rank};
+use tracer_model::{
+    Gpu, Holder, HolderSearch, Memory, Pattern, Pool, SearchResult, SizeClass, StackId, frame_rank,
+};
 
 use super::kinds::{Cause, Verdict};
 use crate::constants::is_most;
@@ -13,6 +16,22 @@ use crate::timeline::{Names, Timeline};
 
 /// A line may call several packages, so this many of its stacks are looked at.
 const PACKAGE_STACKS: usize = 32;
+/// A variable must keep this share of a finding to be its holder, as it must of the blocks in one search.
+const HOLDER_SHARE: f64 = 1.0 / 3.0;
+
+/// Whether two searches have the same answer. One call fills several of a library's caches, which count as one.
+fn agree(a: &SearchResult, b: &SearchResult) -> bool {
+    match (a, b) {
+        (SearchResult::Held(a), SearchResult::Held(b)) => {
+            let are_caches = [a, b].iter().all(|it| it.pattern == Pattern::LibraryCache);
+            a.variable.path == b.variable.path
+                || are_caches && a.variable.root_module() == b.variable.root_module()
+        }
+        (SearchResult::Lost(_), SearchResult::Lost(_)) => true,
+        (SearchResult::Owned(a), SearchResult::Owned(b)) => a.kind == b.kind,
+        _ => false,
+    }
+}
 
 /// A cause of growth with its verdict.
 #[derive(Clone, Default)]
@@ -58,43 +77,54 @@ impl<'a> RawFinding<'a> {
         self.group.is_none() && !self.parts.is_empty()
     }
 
-    /// Returns the size classes that the finding has nearly to itself, each with its gain.
-    fn own_classes(&self) -> impl Iterator<Item = (i64, SizeClass)> {
-        self.parts.iter().flat_map(|part| &part.history.own_classes).copied()
-    }
-
-    /// Returns the size class that has most of the finding's growth, if one does.
-    fn main_class(&self) -> Option<SizeClass> {
-        self.own_classes().max().filter(|&(gain, _)| is_most(gain as f64, self.trend.bytes)).map(|it| it.1)
-    }
-
-    /// Returns the size classes over which the finding is spread, unless one has most of it. A window sees only
-    /// some of them, so their blocks in the censuses stand better for the finding than those that it saw.
-    pub(crate) fn spread_classes(&self) -> Vec<SizeClass> {
-        let gaining = self.own_classes().filter(|&(gain, _)| gain > 0).map(|(_, class)| class);
-        if self.main_class().is_some() && self.group.is_some() { Vec::new() } else { gaining.collect() }
-    }
-
     /// Returns the site's latest search. One that gave up does not undo the answer for another of the finding's stacks.
     pub(crate) fn search<'t>(&self, timeline: &'t Timeline) -> Option<&'t HolderSearch> {
-        if self.is_of_minor_classes() {
-            return timeline.searches.iter().rfind(|it| it.stack == StackId::MINOR_CLASSES);
-        }
-        let searches = Vec::from_iter(self.group?.searches(timeline));
+        let searches = Vec::from_iter(self.group.iter().flat_map(|group| group.searches(timeline)));
         let is_answer = |it: &HolderSearch| !matches!(it.result, SearchResult::Unknown(_));
         let is_own = |it: &HolderSearch| self.parts.iter().any(|part| part.stack == it.stack);
         let latest = searches.first().copied();
         let earlier = || searches.iter().copied().find(|it| is_answer(it) && is_own(it));
-        // The holder of a size class may have been found before a window showed the class's line.
-        let of_class = || {
-            let stack = StackId::for_class(self.main_class()?);
-            timeline.searches.iter().rfind(|it| it.stack == stack && is_answer(it))
+        latest
+            .filter(|it| is_answer(it))
+            .or_else(earlier)
+            .or_else(|| self.search_by_class(timeline))
+            .or(latest)
+    }
+
+    /// Returns the size classes that the finding has nearly to itself, each with its share of the finding's counted
+    /// growth, largest first.
+    pub(crate) fn own_classes(&self) -> Vec<(SizeClass, f64)> {
+        let mut gains = BTreeMap::<SizeClass, f64>::new();
+        for &(gain, class) in self.parts.iter().flat_map(|part| &part.history.own_classes) {
+            *gains.entry(class).or_default() += gain as f64;
+        }
+        let all = self.parts.iter().map(|part| part.history.change(&(0..usize::MAX)).bytes.max(0) as f64);
+        let all = all.sum::<f64>().max(1.0);
+        let mut shares = Vec::from_iter(gains.into_iter().map(|(class, gain)| (class, gain / all)));
+        shares.sort_by(|a, b| b.1.total_cmp(&a.1));
+        shares
+    }
+
+    /// Returns the answer that the finding's size classes have got, if those that agree on it have enough of its
+    /// growth. Classes are searched before a window shows their line, and where a finding is spread over many.
+    fn search_by_class<'t>(&self, timeline: &'t Timeline) -> Option<&'t HolderSearch> {
+        let search = |(class, share)| {
+            Some((timeline.searches.iter().rfind(|it| it.stack == StackId::for_class(class))?, share))
         };
-        latest.filter(|it| is_answer(it)).or_else(earlier).or_else(of_class).or(latest)
+        let searches = Vec::from_iter(self.own_classes().into_iter().filter_map(search));
+        let support = |own: &HolderSearch| -> f64 {
+            searches.iter().filter(|(other, _)| agree(&own.result, &other.result)).map(|it| it.1).sum()
+        };
+        let mut all = searches.iter().map(|&(search, _)| search);
+        // To say that no variable has the blocks takes more than to name one that has some.
+        all.find(|it| match it.result {
+            SearchResult::Held(_) => support(it) >= HOLDER_SHARE,
+            _ => is_most(support(it), 1.0),
+        })
     }
 
     /// Returns the variable that a search has named as the site's holder.
-    pub(super) fn holder<'t>(&self, timeline: &'t Timeline) -> Option<&'t Holder> {
+    pub(crate) fn holder<'t>(&self, timeline: &'t Timeline) -> Option<&'t Holder> {
         let SearchResult::Held(holder) = &self.search(timeline)?.result else { return None };
         Some(holder)
     }

@@ -38,12 +38,15 @@ impl<'a> Analyzer<'a> {
         let in_ledger = stats::net_change(direct.within(&minus(&self.allocated, &self.explained)));
         // A sample of many small blocks can fall far short of the RAM that they take, but a holder's growth confirms it.
         let is_held = LARGE_RATIO * in_ledger >= direct.bytes && self.has_unsettled_holder();
-        if (direct.is_significant() || self.is_confirmed_by_total(&direct))
-            && (is_most(in_ledger, direct.bytes) || is_held || self.is_sampling_error(&direct, 0.0))
-        {
+        let beside_leak = self.total_beside_leak();
+        let is_confirmed = |total: &Trend| direct.is_rising() && is_most(direct.rate.mean, total.rate.mean);
+        let is_in_ledger = (direct.is_significant() || beside_leak.as_ref().is_some_and(is_confirmed))
+            && (is_most(in_ledger, direct.bytes) || is_held || self.is_sampling_error(&direct, 0.0));
+        let counted = || beside_leak.and_then(|total| self.counted_part(&total));
+        if let Some(trend) = is_in_ledger.then(|| direct.clone()).or_else(counted) {
             // The ledger has this growth too, but its samples or counts are too noisy to make it firm.
             let whole =
-                self.finding(Verdict::Leak, Cause::Allocations, Trend { shape: Shape::Growing, ..direct });
+                self.finding(Verdict::Leak, Cause::Allocations, Trend { shape: Shape::Growing, ..trend });
             let shares = self.split_by_gain(&whole, &self.result.findings);
             return shares.into_iter().for_each(|share| self.add_finding(share));
         }
@@ -60,15 +63,22 @@ impl<'a> Analyzer<'a> {
         }
     }
 
-    /// Whether a likely rise beside a leak makes up most of a firm rise of the job's whole size. That size is the
-    /// steadier, since a step's temporary blocks only fill the heap's holes.
-    fn is_confirmed_by_total(&self, rise: &Trend) -> bool {
+    /// Returns the firm rise of the job's whole size beyond its leaks, if it has both. That size is steadier than
+    /// the RAM in use, since a step's temporary blocks only fill the heap's holes.
+    fn total_beside_leak(&self) -> Option<Trend> {
         let rest = minus(&self.boundaries.measured(|footprint| footprint.host_bytes), &self.explained);
-        let rest = self.fit(&rest, TestOptions::SETTLING);
-        self.has(|verdict| verdict == Verdict::Leak)
-            && rise.is_rising()
-            && rest.is_significant()
-            && is_most(rise.rate.mean, rest.rate.mean)
+        let rest =
+            self.has(|verdict| verdict == Verdict::Leak).then(|| self.fit(&rest, TestOptions::SETTLING));
+        rest.filter(Trend::is_significant)
+    }
+
+    /// Returns the part of a rise of the job's size that censuses have counted as blocks, if that is most of it.
+    fn counted_part(&self, total: &Trend) -> Option<Trend> {
+        let counted = self.boundaries.without_old_censuses(&minus(&self.allocated, &self.explained));
+        let rate = stats::rate(total.within(&counted));
+        let is_counted = self.boundaries.timeline.uses_census() && rate.low > 0.0;
+        (is_counted && is_most(rate.mean, total.rate.mean))
+            .then(|| total.scaled((rate.mean / total.rate.mean).min(1.0)))
     }
 
     /// Whether a variable was seen to grow with a site whose own figures are not yet firm.

@@ -101,9 +101,7 @@ impl Ledger {
     ) -> Vec<Option<SiteSample>> {
         let (mut by_stack, mut pools) = (FxHashMap::<_, Vec<_>>::default(), Vec::new());
         for (at, (query, _)) in queries.iter().enumerate() {
-            let classes = query.classes.iter().map(|&class| StackId::for_class(class));
-            let stacks = FxHashSet::from_iter(query.stacks.iter().copied().chain(classes));
-            stacks.into_iter().for_each(|stack| by_stack.entry(stack).or_default().push(at));
+            query.stacks.iter().for_each(|&stack| by_stack.entry(stack).or_default().push(at));
             let lacks_pages = query.pool == Pool::Hint(Hint::ObjectPages) && !has_faults;
             pools.push(if lacks_pages { Pool::Arena } else { query.pool });
         }
@@ -175,11 +173,16 @@ impl Ledger {
         (is_old && query.stacks.binary_search(&block.stack).is_ok()).then(|| sample(&block))
     }
 
-    /// Counts the sample blocks that have been freed. A page is never counted as freed.
+    /// Counts the sample blocks that have been freed. Neither a page nor a block that censuses no longer look
+    /// for is counted as freed.
     pub fn count_freed(&self, pid: Pid, samples: &[SampleBlock]) -> usize {
-        let blocks = samples.iter().filter(|sample| !sample.is_page);
+        let process = self.processes.get(&pid);
+        let is_skipped = |it: &SampleBlock| {
+            !it.is_cached && process.is_some_and(|process| process.counted.skips(it.address, it.size))
+        };
+        let blocks = samples.iter().filter(|sample| !sample.is_page && !is_skipped(sample));
         let mut freed = FxHashSet::from_iter(blocks.map(|sample| (sample.address, sample.born)));
-        for block in self.processes.get(&pid).into_iter().flat_map(ProcessLedger::live) {
+        for block in process.into_iter().flat_map(ProcessLedger::live) {
             freed.remove(&(block.address, block.born));
         }
         freed.len()
@@ -196,13 +199,13 @@ mod tests {
             stack: StackId(stacks[0]),
             pool: Pool::Heap,
             stacks: stacks.iter().copied().map(StackId).collect(),
-            classes: Vec::new(),
             pile_up: None,
             leaked,
             bytes_per_second: 1.0,
             epoch_seconds: 1.0,
             rise_seconds: 1.0,
             replaces_blocks: false,
+            made_in: None,
             packages: Vec::new(),
             line: None,
             is_early: false,

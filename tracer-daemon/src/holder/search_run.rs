@@ -201,7 +201,7 @@ impl SearchRun<'_> {
         }
         let unheld = |(&index, range): (&usize, &Range<usize>)| Unheld {
             range: range.clone(),
-            package: self.sites[index].query.packages.first().map(String::as_str),
+            package: self.sites[index].query.made_in.as_deref(),
             has_objects: self.sites[index].query.has_objects(),
         };
         let unknown = |reason: &str| vec![SearchResult::Unknown(reason.into()); self.pending.len()];

@@ -4,12 +4,10 @@
 //! now would have been in it at every earlier census, and one that was not there must be new.
 
 use tracer_collect::ledger::CountedBlock;
-use tracer_common::sampling::is_sampled;
 use tracer_model::{Pool, SizeClass};
 
 /// A class is sampled half as densely whenever it has this many blocks in the sample.
 const MAX_PER_CLASS: u32 = 2048;
-const SALT: u64 = 0;
 /// A block starts this far into its chunk, and may use the first half of the next chunk's header.
 const HEADER: u64 = 16;
 
@@ -34,7 +32,7 @@ impl ChunkSample {
     }
 
     fn has(&self, (address, size): Chunk) -> bool {
-        is_sampled(address, SALT, self.sample_log2[usize::from(SizeClass::of(size).0)].into())
+        CountedBlock::is_sampled(address + HEADER, self.sample_log2[usize::from(SizeClass::of(size).0)])
     }
 
     /// Decides whether a chunk is in the sample. Each census must ask once for each chunk that may be.

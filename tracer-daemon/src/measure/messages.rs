@@ -7,6 +7,7 @@ use tracer_collect::ledger::{AddressMap, BlockCheck, CountedBlock};
 use tracer_model::{Census, Footprint, Pid};
 
 /// A process to measure, with what the event loop knew of it when it sent the request.
+#[derive(Clone)]
 pub(crate) struct MeasureTarget {
     pub(crate) pid: Pid,
     /// When its current program started. This changes at each `exec`.

@@ -145,12 +145,15 @@ impl EventLoop {
         let Self { mut pipeline, root, .. } = self;
         pipeline.close(now_ns());
         drop(commands);
+        let mut counted = pipeline.tracker.measure_targets();
+        counted.retain(|target| target.is_estimated);
         drop((ring, pipeline.sampling.sampler.take(), pipeline.tracker.job.kernel.take()));
         if let Some(worker) =
             pipeline.holders.take().filter(|_| matches!(ending, Ending::Done | Ending::Stopped))
         {
             let must_stop = || root.has_ended() || pipeline.measurer.is_low_on_memory();
-            holders::finish(&worker, &mut pipeline.tracker, &pipeline.publisher, must_stop);
+            let workers = (&pipeline.publisher, &pipeline.measurer);
+            holders::finish(&worker, &mut pipeline.tracker, workers, &counted, must_stop);
         }
         pipeline.finish(ending);
     }

@@ -9,6 +9,8 @@ use super::publisher::Publisher;
 use super::tracker::Tracker;
 use crate::holder::SearchTarget;
 use crate::holder::worker::{HolderRequest, HolderWorker};
+use crate::measure::{MeasureEvent, MeasureTarget, MeasureWorker};
+use crate::system::now_ns;
 
 /// The end of a trace waits at most this long for the last search, and checks this often whether it must give up.
 const FINAL_WAIT: Duration = Duration::from_secs(20);
@@ -47,17 +49,35 @@ pub(super) fn serve(
     }
 }
 
-/// Lets the worker search once more, with the whole trace before it.
+/// Gives the ledger the blocks that a census has sampled since the trace ended. Each census starts an epoch, so that
+/// the blocks of the one before count as old enough to be searched for.
+fn add_late_samples(measurer: &MeasureWorker, tracker: &mut Tracker) {
+    for event in measurer.events.try_iter() {
+        if let MeasureEvent::Sampled(pid, blocks) = event {
+            tracker.advance(now_ns());
+            tracker.ledger.end_epoch();
+            tracker.ledger.set_counted(pid, blocks);
+        }
+    }
+}
+
+/// Lets the worker search once more, with the whole trace before it. The heaps of `counted` still get censuses
+/// meanwhile, since a holder whose size cannot be read shows its growth only by having new blocks.
 pub(super) fn finish(
     worker: &HolderWorker,
     tracker: &mut Tracker,
-    publisher: &Publisher,
+    (publisher, measurer): (&Publisher, &MeasureWorker),
+    counted: &[MeasureTarget],
     must_stop: impl Fn() -> bool,
 ) {
     publisher.flush();
     let (deadline, mut is_told) = (Instant::now() + FINAL_WAIT, false);
     while Instant::now() < deadline && !must_stop() {
         is_told = is_told || worker.finish();
+        if !counted.is_empty() && measurer.is_idle() {
+            measurer.update(counted.to_vec());
+        }
+        add_late_samples(measurer, tracker);
         match worker.requests.recv_timeout(POLL_INTERVAL) {
             Ok(request) => serve(request, tracker, publisher, None),
             Err(RecvTimeoutError::Timeout) => {}

@@ -20,10 +20,13 @@ fn container(path: &str) -> &str {
 fn is_same_holder(a: &HolderView, b: &HolderView) -> bool {
     let function = |it: &HolderView| it.variable.scope.as_ref().map(|scope| scope.function.clone());
     // One line may fill several items of a container, and one call several caches of a library.
-    let is_one_store = container(&a.variable.path) == container(&b.variable.path)
-        || a.pattern == Pattern::LibraryCache && b.pattern == Pattern::LibraryCache;
+    let are_caches = a.pattern == Pattern::LibraryCache && b.pattern == Pattern::LibraryCache;
+    let is_one_store = are_caches || container(&a.variable.path) == container(&b.variable.path);
+    // A cache whose line is unknown was found from a size class, and goes with any other of its library.
+    let lacks_line = a.kept_at.is_none() || b.kept_at.is_none();
     a.variable.path == b.variable.path && function(a) == function(b)
         || a.kept_at.is_some() && a.kept_at == b.kept_at && is_one_store
+        || are_caches && lacks_line && a.variable.root_module() == b.variable.root_module()
 }
 
 fn is_kept_alike(a: &Finding, b: &Finding) -> bool {
@@ -51,6 +54,13 @@ fn is_part_of(finding: &Finding, group: &[Finding]) -> bool {
     // The holes that one of the group's lines pins, or more growth of such a line that is not settled.
     let is_side_effect = finding.cause == Cause::Holes || finding.verdict == Verdict::Inconclusive;
     if is_side_effect && finding.site.is_some() && group.iter().any(|line| line.site == finding.site) {
+        return true;
+    }
+    // The call that fills a library's cache may be the site of blocks that the search could not follow.
+    let cache = lead.holder.as_ref().filter(|holder| holder.pattern == Pattern::LibraryCache);
+    if cache.is_some_and(|it| it.kept_at.is_some() && it.kept_at == finding.site)
+        && finding.verdict == lead.verdict
+    {
         return true;
     }
     // A kept graph and a library's cache have parts that no search follows.
@@ -88,7 +98,7 @@ fn joint_holder(lines: &[Finding]) -> Option<HolderView> {
     let best = holders().min_by_key(|it| (it.kept_at.is_none(), it.kept_at_inferred, it.edit.is_none()))?;
     let (mut holder, outer) = (holders().next()?.clone(), container(&best.variable.path));
     if holder.pattern == Pattern::LibraryCache {
-        return Some(holder);
+        return Some(if holder.kept_at.is_some() { holder } else { best.clone() });
     } else if holders().any(|other| other.variable.path != holder.variable.path) {
         match holders().find(|it| it.variable.path == outer) {
             Some(whole) => holder = whole.clone(),
