@@ -172,7 +172,9 @@ impl<'a> Analyzer<'a> {
         let is_gaining = |it: &&SiteGroup<'_>| whole.trend.is_rising() && it.gain(&whole.points) > 0.0;
         let groups = self.groups.iter().filter(is_alike).filter(is_gaining);
         let mut gains = Vec::from_iter(groups.map(|group| (group, gain(group))));
-        let shares = sites::top_shares(gains.iter().copied());
+        let mut shares = sites::top_shares(gains.iter().copied());
+        // The largest site is listed even if it is minor, but a size class would tell the reader nothing.
+        shares.retain(|(group, share)| !group.is_heap_class() || LARGE_RATIO * share >= 1.0);
         let rest = 1.0 - shares.iter().map(|(_, share)| share).sum::<f64>();
         gains.retain(|&(group, gain)| gain > 0.0 && !shares.iter().any(|it| std::ptr::eq(it.0, group)));
         let unnamed = (whole.trend.is_rising() && LARGE_RATIO * LARGE_RATIO * rest > 1.0)

@@ -191,7 +191,9 @@ impl Ledger {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{BlockOrigin, LedgerLimits};
+    use tracer_model::SizeClass;
+
+    use super::super::{BlockOrigin, CountedBlock, LedgerLimits};
     use super::*;
 
     fn query(stacks: &[u32], leaked: Option<f64>) -> HolderQuery {
@@ -243,6 +245,30 @@ mod tests {
         let blocks = &samples[0].as_ref().unwrap().blocks;
         assert_eq!([&blocks[..], &blocks[1..]].map(|blocks| ledger.count_freed(2, blocks)), [1, 0]);
         assert_eq!(ledger.newest_blocks(&query(&[3, 4], None), 2).len(), 2);
+    }
+
+    #[test]
+    fn a_block_that_a_sparser_census_leaves_out_is_not_counted_as_freed() {
+        let mut ledger =
+            Ledger::new(LedgerLimits { salt: 0, block_sample_log2: 0, blocks: 1000, mappings: 10 });
+        let census = |blocks: u64, sample_log2| {
+            let addresses =
+                (1..=blocks).map(|at| at << 12).filter(|&at| CountedBlock::is_sampled(at, sample_log2));
+            Vec::from_iter(addresses.map(|address| CountedBlock {
+                address,
+                size: 64,
+                pool: Pool::Heap,
+                sample_log2,
+            }))
+        };
+        ledger.estimate_heap(1, true);
+        [0, 200].into_iter().for_each(|blocks| ledger.set_counted(1, census(blocks, 0)));
+        let query = query(&[StackId::for_class(SizeClass::of_block(64)).0], None);
+        let blocks = ledger.sample_blocks(&[(query, None)], true).remove(0).unwrap().blocks;
+        ledger.set_counted(1, census(200, 1));
+        assert_eq!((blocks.len(), ledger.count_freed(1, &blocks)), (200, 0));
+        ledger.set_counted(1, census(100, 1));
+        assert_eq!(ledger.count_freed(1, &blocks), census(200, 1).len() - census(100, 1).len());
     }
 
     #[test]

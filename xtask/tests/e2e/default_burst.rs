@@ -44,6 +44,16 @@ fn a_holder_and_its_line_need_no_probe_window() {
 }
 
 #[test]
+fn a_cache_of_compiled_programs_is_named_although_its_blocks_are_of_all_sizes() {
+    let dir = TestDir::with_default_burst();
+    let is_held = |it: &Report| it["findings"][0]["holder"].is_object();
+    let (report, _) = trace_until(&dir, &mut dir.python("jax", "recompiling.py", ""), "", is_held);
+    let holder = &report["findings"][0]["holder"];
+    let is_in_jax = holder["path"].as_str().is_some_and(|path| path.starts_with("jax."));
+    report.verdict("leak").check(is_in_jax && holder["pattern"] == "library_cache", "one of JAX's caches");
+}
+
+#[test]
 fn a_silent_loader_gives_every_epoch_while_the_heap_probes_are_off() {
     let dir = TestDir::new();
     let mut job = dir.start_ready(&mut dir.python("torch", "torch_job.py", "silent"));

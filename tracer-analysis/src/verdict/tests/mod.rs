@@ -1,5 +1,7 @@
 //! Verdicts on traces from the builder, where a real job cannot be made to do the thing on demand.
 
+mod censuses;
+
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use tracer_model::test_traces::*;
