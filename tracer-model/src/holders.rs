@@ -31,8 +31,8 @@ pub struct HolderQuery {
     pub replaces_blocks: bool,
     /// The installed Python package that the site's line calls, if it allocates inside one.
     pub made_in: Option<String>,
-    /// The installed packages inside which the site allocates. A site without a stack takes these, and its `line`,
-    /// from the rest of the job's growth.
+    /// The installed packages inside which the site allocates. A site without Python frames also takes these, and
+    /// its `line`, from the rest of the job's growth.
     pub packages: Vec<String>,
     /// The site's line, if it is the user's.
     pub line: Option<Frame>,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rustc_hash::FxHashMap;
 use tracer_model::frame_rank::{self, FrameRank};
 use tracer_model::{
-    Amount, Frame, Hint, HolderQuery, HolderSearch, Memory, Pool, SearchResult, SizeClass, StackId,
+    Amount, Frame, Hint, HolderQuery, HolderSearch, Language, Memory, Pool, SearchResult, SizeClass, StackId,
 };
 
 use super::forecast::Pace;
@@ -86,8 +86,8 @@ fn users_line(names: &Names, stack: StackId) -> Option<&Frame> {
     names.site(stack).filter(|frame| frame_rank::rank(frame) == FrameRank::User)
 }
 
-/// Returns the packages and the line of the growth that does have stacks, which are the best clue to a site that has
-/// none. There is a line only if most of what the user's lines have allocated is at one.
+/// Returns the packages and the line of the growth that does have stacks, which are the best clue to a site
+/// without Python frames. There is a line only if most of what the user's lines have allocated is at one.
 fn origin_of_others(boundaries: &Boundaries<'_>, groups: &[SiteGroup<'_>]) -> (Vec<String>, Option<Frame>) {
     let (names, points) = (&boundaries.timeline.names, boundaries.span());
     let growing = groups.iter().filter(|group| {
@@ -178,12 +178,13 @@ impl Queries<'_> {
         let mut change = Amount::default();
         raw.parts.iter().for_each(|part| change += part.history.change(&raw.points));
 
-        let packages = raw.packages(names);
+        let (mut packages, mut line) = (raw.packages(names), users_line(names, stack).cloned());
         let made_in = packages.first().cloned();
-        let (packages, line) = match stack.class() {
-            Some(_) => self.others.clone(),
-            None => (packages, users_line(names, stack).cloned()),
-        };
+        // A library's own threads have no Python frames, and a size class has no stack at all.
+        if line.is_none() && names.site(stack).is_none_or(|site| site.language == Language::Native) {
+            packages.extend_from_slice(&self.others.0);
+            line.clone_from(&self.others.1);
+        }
         Some(HolderQuery {
             stack,
             pool,

@@ -8,7 +8,7 @@ use super::caveats::{Remark, SiteRate};
 use super::kinds::Verdict;
 use super::raw_finding::{RawFinding, total_levels, total_rate};
 use crate::constants::{CLEAR_RATIO, LARGE_RATIO, MIN_GROWTH, is_most};
-use crate::stats::{self, Shape, TestOptions, Trend, minus};
+use crate::stats::{self, Shape, TestOptions, Trend, minus, plus};
 use crate::timeline::site::Site;
 
 /// Returns the total rate of some findings and the site of the fastest, if they are worth a remark.
@@ -77,7 +77,12 @@ impl<'a> Analyzer<'a> {
             other => other.map_or(Pool::Heap, |(_, pool)| pool),
         };
         let mut measured = Vec::from_iter(leaks.extract_if(.., |it| !pool(it).is_in_heap()));
-        let mut cut = cap_to(&mut measured, &self.outside_heap);
+        // A walk tells the pages of Python's objects from other mappings, so each kind is held to its own.
+        let mut objects = Vec::from_iter(measured.extract_if(.., |it| pool(it) == Pool::Arena));
+        let in_objects = self.boundaries.walked(|causes| causes.python_objects);
+        let mut cut = cap_to(&mut measured, &minus(&self.outside_heap, &in_objects));
+        cut.extend(cap_to(&mut objects, &plus(&in_objects, &self.boundaries.walked(|causes| causes.swap))));
+        measured.extend(objects);
         // Other leaks are not cut: they may be filling room that a pool, or an unreadable heap, already had
         // in RAM.
         let is_readable = !self.in_use.is_empty() && !self.ledger_incomplete;

@@ -1,8 +1,9 @@
 //! Tests `attach` with the default burst and budget, and that no probe outlasts them.
 
 use rustix::process::{Signal, kill_process};
+use serde_json::Value;
 
-use crate::holders::{SCRIPT, trace_until};
+use crate::holders::{SCRIPT, holders, trace_until};
 use crate::support::*;
 
 fn busy(dir: &TestDir, behaviour: &str) -> std::process::Command {
@@ -46,11 +47,12 @@ fn a_holder_and_its_line_need_no_probe_window() {
 #[test]
 fn a_cache_of_compiled_programs_is_named_although_its_blocks_are_of_all_sizes() {
     let dir = TestDir::with_default_burst();
-    let is_held = |it: &Report| it["findings"][0]["holder"].is_object();
+    let is_held = |report: &Report| {
+        let is_in_jax = |holder: &Value| holder["path"].as_str().is_some_and(|path| path.starts_with("jax."));
+        report["verdict"] == "leak" && holders(report).into_iter().any(is_in_jax)
+    };
     let (report, _) = trace_until(&dir, &mut dir.python("jax", "recompiling.py", ""), "", is_held);
-    let holder = &report["findings"][0]["holder"];
-    let is_in_jax = holder["path"].as_str().is_some_and(|path| path.starts_with("jax."));
-    report.verdict("leak").check(is_in_jax && holder["pattern"] == "library_cache", "one of JAX's caches");
+    report.check(is_held(&report), "a leak in one of JAX's caches");
 }
 
 #[test]

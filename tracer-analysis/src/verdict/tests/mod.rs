@@ -874,3 +874,18 @@ fn rates_per_hour_and_the_forecast_are_for_the_pace_without_tracing() {
     });
     assert_eq!((slowed, untraced.0), (untraced, 4 * 3600));
 }
+
+#[test]
+fn a_mapping_that_is_half_written_does_not_cancel_a_leak_of_objects_beside_it() {
+    let mut trace = TraceBuilder::with_heap();
+    trace.name([at_line(2, 1), at_line(3, 2)]);
+    for _ in 0..8 {
+        trace.causes.python_objects += 2 << 20;
+        trace.causes.mappings += 2 << 20;
+        let gains = [(2, Pool::Arena, 2), (3, Pool::Mapping, 4)];
+        trace.walk(0).epoch(gains.map(|(id, pool, mib)| Delta { stack: StackId(id), pool, ..gain(mib) }));
+    }
+    let report = trace.check(Leak);
+    let rate = |cause| report.findings.iter().find(|it| it.cause == cause).map(|it| it.bytes_per_epoch / MIB);
+    assert_eq!([Cause::PythonObjects, Cause::Allocations].map(rate), [Some(2); 2], "{report:#?}");
+}
