@@ -168,7 +168,15 @@ impl Tracked {
         let read = self.target.read(|readers, roots| {
             let read =
                 |_| self.path.read(roots, GraphSearch::new(readers, limits, &samples), &ranges, is_enough);
-            let is_whole = |it: &Reading| query.pile_up.is_some() || it.size.bytes >= first.bytes / 2.0;
+            // One word that is misread while the job changes it can cut off most of what lies behind native pointers.
+            let is_cut_off = |it: &Reading| {
+                !self.has_turnover
+                    && self.reading.is_behind_words
+                    && changes_in(&it.size, &it.held).has_left_blocks()
+            };
+            let is_whole = |it: &Reading| {
+                query.pile_up.is_some() || it.size.bytes >= first.bytes / 2.0 && !is_cut_off(it)
+            };
             let mut readings = (0..ATTEMPTS).filter_map(read).peekable();
             let fallback = readings.peek().cloned();
             readings.find(is_whole).or(fallback)

@@ -1,9 +1,8 @@
 //! Tests `attach` with the default burst and budget, and that no probe outlasts them.
 
 use rustix::process::{Signal, kill_process};
-use serde_json::Value;
 
-use crate::holders::{SCRIPT, holders, trace_until};
+use crate::holders::{SCRIPT, trace_until};
 use crate::support::*;
 
 fn busy(dir: &TestDir, behaviour: &str) -> std::process::Command {
@@ -45,17 +44,6 @@ fn a_holder_and_its_line_need_no_probe_window() {
 }
 
 #[test]
-fn a_cache_of_compiled_programs_is_named_although_its_blocks_are_of_all_sizes() {
-    let dir = TestDir::with_default_burst();
-    let is_held = |report: &Report| {
-        let is_in_jax = |holder: &Value| holder["path"].as_str().is_some_and(|path| path.starts_with("jax."));
-        report["verdict"] == "leak" && holders(report).into_iter().any(is_in_jax)
-    };
-    let (report, _) = trace_until(&dir, &mut dir.python("jax", "recompiling.py", ""), "", is_held);
-    report.check(is_held(&report), "a leak in one of JAX's caches");
-}
-
-#[test]
 fn a_silent_loader_gives_every_epoch_while_the_heap_probes_are_off() {
     let dir = TestDir::new();
     let mut job = dir.start_ready(&mut dir.python("torch", "torch_job.py", "silent"));
@@ -80,4 +68,23 @@ fn probes_come_off_while_the_worker_and_the_daemon_are_stopped() {
     tracer.interrupt().succeeded();
     let report = dir.report();
     report.verdict("leak").check(report["overhead"]["estimated_since"].is_f64(), "estimates");
+}
+
+mod long {
+    use serde_json::Value;
+
+    use super::*;
+    use crate::holders::holders;
+
+    #[test]
+    fn a_cache_of_compiled_programs_is_named_although_its_blocks_are_of_all_sizes() {
+        let dir = TestDir::with_default_burst();
+        let is_held = |report: &Report| {
+            let is_in_jax =
+                |holder: &Value| holder["path"].as_str().is_some_and(|path| path.starts_with("jax."));
+            report["verdict"] == "leak" && holders(report).into_iter().any(is_in_jax)
+        };
+        let (report, _) = trace_until(&dir, &mut dir.python("jax", "recompiling.py", ""), "", is_held);
+        report.check(is_held(&report), "a leak in one of JAX's caches");
+    }
 }
