@@ -13,7 +13,7 @@ use tracer_model::{Census, ClassCount, Pid, Pool, SizeClass};
 use super::chunks::{self, ChunkCounter};
 use super::glibc;
 use super::messages::{MeasureEvent, MeasureRequest, MeasureTarget};
-use super::meter::MemoryMeter;
+use super::meter::{FreeChunks, MemoryMeter};
 use super::preexisting::{PreexistingMap, arena_bytes};
 use crate::limits::cpu_budget::CpuBudget;
 use crate::process::memory::ProcessMemory;
@@ -77,6 +77,8 @@ struct HeapState {
     contents: PreexistingMap,
     failures: u32,
     tried: Instant,
+    /// The free chunks that the last census found, until a walk takes them.
+    free: Option<Vec<Range<u64>>>,
     /// The bytes in large holes, once they have been read.
     holes: Option<u64>,
 }
@@ -93,6 +95,7 @@ impl HeapState {
             contents: PreexistingMap::default(),
             failures: 0,
             tried: Instant::now(),
+            free: None,
             holes: None,
         }
     }
@@ -124,7 +127,7 @@ impl HeapState {
         let checked = target.claims.iter().map(|&check| (check, chunks::is_freed(memory, &free, &check)));
         // A page that has gone to swap meanwhile reads as nothing, which would look like a freed block.
         let checked = Some(checked.collect()).filter(|_| memory.refusals() == refusals)?;
-        self.arenas = arenas;
+        (self.arenas, self.free) = (arenas, Some(free));
         send(MeasureEvent::Checked(target.pid, checked));
         send(MeasureEvent::Sampled(target.pid, blocks));
         let arenas = mapped.arenas.map(|arenas| ClassCount {
@@ -182,6 +185,11 @@ impl HeapCounter {
             census.unwrap_or(Census { pid: target.pid, exec_id: target.started_ns, ..Census::default() })
         };
         self.budget.spend(|| targets.iter().filter(|target| target.is_estimated).map(census).collect())
+    }
+
+    /// Takes the free chunks that the latest censuses found. Reading them is half of the cost of a walk.
+    pub(super) fn take_free_chunks(&mut self) -> FreeChunks {
+        self.heaps.iter_mut().filter_map(|(&pid, heap)| Some((pid, heap.free.take()?))).collect()
     }
 
     /// Gives each heap that cannot be counted the total size that the `meter`'s last walk found.

@@ -1,5 +1,6 @@
 //! Measures a job: cheaply and often from the kernel's counters, and by a page walk where that is affordable.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -23,6 +24,9 @@ const CODE_TTL: Duration = Duration::from_secs(30);
 const MIN_HOLE: u64 = 1024;
 /// Pages in mappings that the ledger does not know count only once this many walks in a row have met them.
 const UNKNOWN_WALKS: usize = 4;
+
+/// The free chunks of some processes' heaps.
+pub(super) type FreeChunks = FxHashMap<Pid, Vec<Range<u64>>>;
 
 /// What is remembered of a process until it ends or calls `exec`.
 #[derive(Default)]
@@ -128,13 +132,14 @@ impl MemoryMeter {
     pub(super) fn by_process(&mut self) -> Vec<(Pid, Causes)> {
         let mut walk = PageWalk::new(CodeCache::default());
         let own = |target: &MeasureTarget| {
-            let is_whole = add_process(&mut walk, target, &mut self.states, &drop).is_some();
+            let is_whole = add_process(&mut walk, target, &mut self.states, None, &drop).is_some();
             Some((target.pid, std::mem::take(&mut walk.causes))).filter(|_| is_whole)
         };
         self.targets.iter().filter_map(own).collect()
     }
 
-    pub(super) fn walk(&mut self, send: &impl Fn(MeasureEvent)) -> Option<Causes> {
+    /// `free` has the chunks that a census has only just read.
+    pub(super) fn walk(&mut self, mut free: FreeChunks, send: &impl Fn(MeasureEvent)) -> Option<Causes> {
         if self.code_cleared.is_none_or(|cleared| cleared.elapsed() > CODE_TTL) {
             (self.code, self.code_cleared) = (CodeCache::default(), Some(Instant::now()));
         }
@@ -144,7 +149,7 @@ impl MemoryMeter {
         let heap = |walk: &PageWalk| walk.causes.live_heap + walk.causes.opaque_heap;
         for target in &self.targets {
             let before = heap(&walk);
-            if add_process(&mut walk, target, &mut self.states, send).is_some() {
+            if add_process(&mut walk, target, &mut self.states, free.remove(&target.pid), send).is_some() {
                 self.heaps.insert(target.pid, heap(&walk) - before);
             }
         }
@@ -167,6 +172,7 @@ fn add_process(
     walk: &mut PageWalk,
     target: &MeasureTarget,
     states: &mut FxHashMap<Pid, ProcessState>,
+    free: Option<Vec<Range<u64>>>,
     send: &impl Fn(MeasureEvent),
 ) -> Option<()> {
     let pid = target.pid;
@@ -181,7 +187,9 @@ fn add_process(
     let contents = state.preexisting.get_or_insert_with(read);
     state.bins =
         state.bins.or_else(|| memory.unless_swapped(|| glibc::main_bins(&memory, target.glibc_data?)));
-    let free = memory.unless_swapped(|| glibc::free_chunks(&memory, &glibc::arenas(&memory, state.bins?)?));
+    let free = free.or_else(|| {
+        memory.unless_swapped(|| glibc::free_chunks(&memory, &glibc::arenas(&memory, state.bins?)?))
+    });
     let parent = target.forked_from.and_then(Pagemap::open);
     let share = walk.add(&AddressSpace {
         target,

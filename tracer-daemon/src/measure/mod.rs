@@ -111,9 +111,10 @@ fn run(root: Pid, inbox: &Receiver<Task>, send: &impl Fn(MeasureEvent), flags: &
                 // The census comes first, since it should be as close to the epoch's end as possible.
                 let mut censuses = counter.take(&meter.targets, (!is_late).then_some(&request), send);
                 send(MeasureEvent::Counted(censuses.clone()));
+                let free = counter.take_free_chunks();
                 if let MeasureRequest::Footprint { ends_epoch, reply } = request {
                     let walks = !is_late && walk_budget.allows(ends_epoch);
-                    let causes = if walks { walk_budget.spend(|| meter.walk(send)) } else { None };
+                    let causes = if walks { walk_budget.spend(|| meter.walk(free, send)) } else { None };
                     let footprint = meter.footprint(causes, &limits);
                     if walks {
                         counter.fill_from_walk(&mut censuses, &meter, send);
@@ -123,7 +124,7 @@ fn run(root: Pid, inbox: &Receiver<Task>, send: &impl Fn(MeasureEvent), flags: &
                     // A fork's copied pages go when it exits, so only a walk within the epoch sees them.
                     let has_forks = meter.targets.iter().any(|target| target.forked_from.is_some());
                     if has_forks && walk_budget.allows(false) {
-                        walk_budget.spend(|| meter.walk(&drop));
+                        walk_budget.spend(|| meter.walk(free, &drop));
                     }
                 }
             }
