@@ -9,7 +9,7 @@ use tracer_model::{
 };
 
 use super::forecast::Pace;
-use crate::constants::{MIN_EPOCHS, MIN_GROWTH, is_most};
+use crate::constants::{LARGE_RATIO, MIN_EPOCHS, MIN_GROWTH, is_most};
 use crate::series::boundaries::Boundaries;
 use crate::series::sites::{self, GroupKind, SiteGroup, StackHistory};
 use crate::stats::{Rate, Shape, Trend};
@@ -87,7 +87,8 @@ fn users_line(names: &Names, stack: StackId) -> Option<&Frame> {
 }
 
 /// Returns the packages and the line of the growth that does have stacks, which are the best clue to a site
-/// without Python frames. There is a line only if most of what the user's lines have allocated is at one.
+/// without Python frames. There is a line only if it has most of what the user's lines have lately gained, and
+/// that is more than a trifle.
 fn origin_of_others(boundaries: &Boundaries<'_>, groups: &[SiteGroup<'_>]) -> (Vec<String>, Option<Frame>) {
     let (names, points) = (&boundaries.timeline.names, boundaries.span());
     let growing = groups.iter().filter(|group| {
@@ -101,8 +102,12 @@ fn origin_of_others(boundaries: &Boundaries<'_>, groups: &[SiteGroup<'_>]) -> (V
             && group.site != Site::Arenas
             && users_line(names, group.parts[0].stack).is_some()
     });
-    let shares = sites::top_shares(at_lines.map(|group| (group, group.gain(&points))));
-    let main = shares.first().filter(|(_, share)| is_most(*share, 1.0)).map(|&(group, _)| group);
+    let lately = points.start.midpoint(points.end)..points.end;
+    let shares = sites::top_shares(at_lines.map(|group| (group, group.gain(&lately))));
+    let is_main = |(group, share): &&(&SiteGroup<'_>, f64)| {
+        is_most(*share, 1.0) && LARGE_RATIO * group.gain(&lately) >= MIN_GROWTH
+    };
+    let main = shares.first().filter(is_main).map(|&(group, _)| group);
     let packages_of = |group: &SiteGroup<'_>| {
         RawFinding { parts: group.parts.clone(), points: points.clone(), ..RawFinding::default() }
             .packages(names)

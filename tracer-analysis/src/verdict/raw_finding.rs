@@ -117,10 +117,13 @@ impl<'a> RawFinding<'a> {
         };
         let mut all = searches.iter().map(|&(search, _)| search);
         // To say that no variable has the blocks takes more than to name one that has some.
-        all.find(|it| match it.result {
+        let answer = all.clone().find(|it| match it.result {
             SearchResult::Held(_) => support(it) >= HOLDER_SHARE,
             _ => is_most(support(it), 1.0),
-        })
+        });
+        // Without a site, only a class's search can give the reason why there is no answer.
+        answer
+            .or_else(|| all.find(|it| self.group.is_none() && matches!(it.result, SearchResult::Unknown(_))))
     }
 
     /// Returns the variable that a search has named as the site's holder.
