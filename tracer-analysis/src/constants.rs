@@ -56,6 +56,9 @@ pub(crate) const THRASHING: f64 = 0.05;
 /// for less has not failed, and a job that ends so soon after a failed allocation has died of it.
 pub(crate) const SHUTDOWN_SECONDS: f64 = 30.0;
 
+/// Ticks that stand in for epochs are at least this far apart, unless a kill or a growing variable is further evidence.
+pub(crate) const MIN_INTERVAL_SECONDS: f64 = 1.0;
+
 /// Ticks are never quite regular, so two stretches of time count as equal if one is this share of the other.
 pub(crate) const EVEN_SHARE: f64 = 0.8;
 

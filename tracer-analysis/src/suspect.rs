@@ -4,7 +4,7 @@
 use serde::Serialize;
 use tracer_model::{Amount, Hint, Memory, Pool, StackId};
 
-use crate::constants::{LARGE_RATIO, MIN_GROWTH};
+use crate::constants::{LARGE_RATIO, MIN_GROWTH, MIN_INTERVAL_SECONDS};
 use crate::report::FrameView;
 use crate::series::boundaries::Boundaries;
 use crate::series::sites::{self, GroupKind, SiteGroup};
@@ -54,7 +54,7 @@ impl SuspectTracker {
         self.polled_seconds = seconds;
         let since = seconds - WINDOW_SECONDS.max(seconds / 2.0);
         let from = timeline.points.partition_point(|point| point.seconds < since);
-        let window = Boundaries::fallback(timeline, from..timeline.points.len());
+        let window = Boundaries::fallback(timeline, from..timeline.points.len(), MIN_INTERVAL_SECONDS);
         let groups = sites::groups(timeline);
         let has_stopped = |&mut (_, stack, pool): &mut _| {
             let now = sites::find(&groups, GroupKind::of(pool), Site::at(&timeline.names, stack, pool))

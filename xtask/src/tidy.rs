@@ -67,8 +67,9 @@ pub(crate) fn check() -> Result<()> {
 fn check_crate(files: &[(String, String)], crates: &str, layers: &str) -> Result<Vec<String>> {
     // A `main.rs` beside a `lib.rs` is a crate of its own, and tests may import anything.
     let has_library = files.iter().any(|(path, _)| path == "lib.rs");
-    let files =
-        files.iter().filter(|(path, _)| !(has_library && path == "main.rs" || path.ends_with("tests.rs")));
+    let files = files.iter().filter(|(path, _)| {
+        !(has_library && path == "main.rs" || path.ends_with("tests.rs") || path.contains("/tests/"))
+    });
     let modules: BTreeMap<ModulePath, _> = files.map(|file| (imports::module_of(&file.0), file)).collect();
     let layer =
         |module: &ModulePath| layers.split(' ').position(|name| module.first().is_some_and(|it| it == name));

@@ -5,7 +5,9 @@ use std::ops::{Range, RangeInclusive};
 
 use tracer_model::{Amount, Causes, Clock, DeviceUse, Ending, Footprint, Gpu, Pool};
 
-use crate::constants::{CLEAR_RATIO, EVEN_SHARE, LARGE_RATIO, MIN_EPOCHS, MIN_GROWTH, SHUTDOWN_SECONDS};
+use crate::constants::{
+    CLEAR_RATIO, EVEN_SHARE, LARGE_RATIO, MIN_EPOCHS, MIN_GROWTH, MIN_INTERVAL_SECONDS, SHUTDOWN_SECONDS,
+};
 use crate::stats::median;
 use crate::timeline::history::EpochRange;
 use crate::timeline::{EpochEnd, History, Point, Timeline, WarmUp};
@@ -26,7 +28,8 @@ impl<'a> Boundaries<'a> {
             return Self { timeline, points, clock, is_fallback };
         }
         let end = timeline.judged_points();
-        let fallback = Self::fallback(timeline, timeline.first_judged..end);
+        let shortest = if timeline.kills.is_empty() { MIN_INTERVAL_SECONDS } else { 0.0 };
+        let fallback = Self::fallback(timeline, timeline.first_judged..end, shortest);
         let mut stretches = Self::by_clock(timeline, end);
         let is_sound = |stretch: &Self| stretch.epochs() >= MIN_EPOCHS && !stretch.is_stale(end);
         let least = if timeline.kills.is_empty() { 2 * MIN_EPOCHS } else { MIN_EPOCHS };
@@ -49,7 +52,7 @@ impl<'a> Boundaries<'a> {
         let is_own_clock = self.clock == Clock::Interval && !timeline.snapshot.fixed_intervals;
         let is_over = timeline.ending == Some(Ending::JobEnded) && timeline.uses_census();
         (is_own_clock && self.epochs() < if is_over { 2 * MIN_EPOCHS } else { MIN_EPOCHS }).then(|| {
-            let mut ticks = Self::fallback(timeline, timeline.first_judged..timeline.judged_points());
+            let mut ticks = Self::fallback(timeline, timeline.first_judged..timeline.judged_points(), 0.0);
             ticks.trim();
             Self { is_fallback: self.is_fallback || self.epochs() < MIN_EPOCHS, ..ticks }
         })
@@ -212,10 +215,10 @@ impl<'a> Boundaries<'a> {
     }
 
     /// Cuts some points into equal intervals. Ticks get sparser in a long epoch, so the widest gap sets the
-    /// length.
-    pub(crate) fn fallback(timeline: &'a Timeline, within: Range<usize>) -> Self {
+    /// length, if it is longer than `least` seconds.
+    pub(crate) fn fallback(timeline: &'a Timeline, within: Range<usize>, least: f64) -> Self {
         let time = |index: usize| timeline.points[index].seconds;
-        let step = within.clone().skip(1).map(|index| time(index) - time(index - 1)).fold(0.0, f64::max);
+        let step = within.clone().skip(1).map(|index| time(index) - time(index - 1)).fold(least, f64::max);
         let mut points: Vec<usize> = Vec::new();
         for index in within {
             if points.last().is_none_or(|&last| time(index) - time(last) >= EVEN_SHARE * step && step > 0.0) {

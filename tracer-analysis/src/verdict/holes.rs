@@ -42,8 +42,13 @@ impl Analyzer<'_> {
                 it.holes = all.trend.scaled(weight(it) / weights).rate;
             }
         } else if all.trend.grows() && !self.check_settling(&all.trend) {
-            // Only firm growth counts, because a healthy heap gains holes unevenly while it settles.
-            self.add_by_hint(all, Hint::HeapHoles);
+            // Only firm growth counts, because a healthy heap gains holes unevenly while it settles. Beside blocks
+            // that may yet turn out to leak, the holes wait for that verdict.
+            let may_leak = |it: &&RawFinding<'_>| in_heap(it) && it.trend.is_rising() && it.trend.is_large();
+            let mut unsettled = self.result.findings.iter().filter(may_leak).map(|it| it.trend.shape);
+            let shape = unsettled.find(|&shape| shape != Shape::Growing).unwrap_or(Shape::Growing);
+            let holes = self.finding(Verdict::Fragmentation, Cause::Holes, Trend { shape, ..all.trend });
+            self.add_by_hint(holes, Hint::HeapHoles);
         }
     }
 

@@ -7,6 +7,9 @@ use crate::epochs::Mark;
 /// The time between ticks is a thirtieth of the epoch so far, within these bounds.
 const MIN_TICK_NS: u64 = 1_000_000_000;
 const MAX_TICK_NS: u64 = 30_000_000_000;
+/// For this long, a trace that has not found the job's epochs ticks twice as often. A job that is about to end or
+/// to be killed then still leaves enough points to judge.
+const DENSE_NS: u64 = 8_000_000_000;
 
 #[derive(Default)]
 pub(super) struct OpenEpoch {
@@ -56,8 +59,10 @@ impl OpenEpoch {
         self.limit == Some(self.count) && !(self.needs_own_epochs && self.clock.is_synthetic())
     }
 
-    pub(super) fn is_tick_due(&self, now_ns: u64) -> bool {
-        now_ns >= self.ticked_ns + ((self.ticked_ns - self.started_ns) / 30).clamp(MIN_TICK_NS, MAX_TICK_NS)
+    pub(super) fn is_tick_due(&self, now_ns: u64, trace_started_ns: u64) -> bool {
+        let is_dense = self.clock == Clock::Interval && now_ns < trace_started_ns + DENSE_NS;
+        let least = if is_dense { MIN_TICK_NS / 2 } else { MIN_TICK_NS };
+        now_ns >= self.ticked_ns + ((self.ticked_ns - self.started_ns) / 30).clamp(least, MAX_TICK_NS)
     }
 
     /// Returns the end of a new span. It never goes back, though events from different CPUs can be out of order.

@@ -328,7 +328,10 @@ impl Pipeline {
     pub(super) fn poll_clock(&mut self, now_ns: u64) {
         self.tracker.clock.poll(now_ns);
         self.handle_clock_events();
-        if self.ending.is_none() && self.epoch.is_tick_due(now_ns) && !self.publisher.is_busy() {
+        if self.ending.is_none()
+            && self.epoch.is_tick_due(now_ns, self.tracker.started_ns)
+            && !self.publisher.is_busy()
+        {
             self.tick(now_ns);
         }
     }

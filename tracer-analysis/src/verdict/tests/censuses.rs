@@ -111,3 +111,15 @@ fn the_classes_of_a_spread_leak_are_searched_until_its_holder_is_known() {
     hold(&mut trace, 40..50, "cache");
     assert_eq!(classes(&trace).len(), 10);
 }
+
+#[test]
+fn holes_are_not_called_fragmentation_while_the_blocks_between_them_may_be_leaking() {
+    for (gains, verdict) in [([0; 5], Fragmentation), ([3, 1, 4, 1, 3], Inconclusive), ([3; 5], Leak)] {
+        let mut trace = counted_heap();
+        for mib in gains {
+            trace.causes.allocator_slack += 100 << 20;
+            trace.walk(mib).epoch([counted(50, mib * MIB)]);
+        }
+        trace.check(verdict);
+    }
+}
