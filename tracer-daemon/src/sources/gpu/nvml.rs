@@ -62,7 +62,7 @@ impl NvmlMonitor {
 
     fn gpus(&self) -> Vec<GpuInfo> {
         let Some(latest) = &self.0 else { return Vec::new() };
-        lock(&latest).clone()
+        lock(latest).clone()
     }
 
     /// The GPU that an entry of `CUDA_VISIBLE_DEVICES` names: by its number, or by the start of its UUID.
