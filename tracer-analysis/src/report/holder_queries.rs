@@ -220,8 +220,11 @@ pub fn of(timeline: &Timeline) -> Vec<HolderQuery> {
     early.retain(|raw| {
         !findings.iter().any(|firm| firm.group.zip(raw.group).is_some_and(|(a, b)| std::ptr::eq(a, b)))
     });
+    if findings.is_empty() && early.is_empty() {
+        return Vec::new();
+    }
     let mut stacks = FxHashMap::<_, Vec<_>>::default();
-    for id in timeline.names.stack_ids().filter(|_| !findings.is_empty() || !early.is_empty()) {
+    for id in timeline.names.stack_ids() {
         stacks.entry(Site::of(id, timeline.names.site(id))).or_default().push(id);
     }
     let largest_pile =
